@@ -1,0 +1,18 @@
+"""The cases, by their names on the command line."""
+
+from collections.abc import Callable
+
+from benchmarks.bench import Bench
+from benchmarks.cases import curl, large, many, memory, small, startup
+from benchmarks.report import Outcome
+
+CASES: dict[str, Callable[[Bench], Outcome]] = {
+    "large": large.run,
+    "many": many.run,
+    "small": small.run,
+    "curl": curl.run,
+    "memory": memory.run,
+    "memory-15gb": memory.run_huge,
+    "startup": startup.run,
+}
+DEFAULT_CASES = [name for name in CASES if name != "memory-15gb"]

@@ -1,0 +1,41 @@
+"""The timed steps that cases are made of. Changing the values and checking them are outside the clock."""
+
+from benchmarks import workloads
+from benchmarks.contenders import Contender
+from benchmarks.rounds import settle, timed
+from benchmarks.workloads import Tensors
+
+
+class Steps:
+    """Saves and loads of one checkpoint. Each returns its seconds."""
+
+    def __init__(self, tensors: Tensors, *, settled: bool = True) -> None:
+        """Pass `settled=False` for steps that are measured back to back."""
+        self.tensors = tensors
+        self.size = workloads.size_of(tensors)
+        self._settled = settled
+        self._saved = ""
+
+    def save(self, contender: Contender) -> float:
+        workloads.change(self.tensors)
+        self._saved = workloads.fingerprint(self.tensors)
+        contender.make_room()
+        self._settle()
+        return timed(contender.save, self.tensors)[0]
+
+    def load(self, contender: Contender) -> float:
+        self._settle()
+        seconds, loaded = timed(contender.load)
+        workloads.check(loaded, self._saved, contender.label)
+        return seconds
+
+    def load_into(self, contender: Contender) -> float:
+        workloads.erase(self.tensors)
+        self._settle()
+        seconds, _ = timed(contender.load_into, self.tensors)
+        workloads.check(self.tensors, self._saved, contender.label)
+        return seconds
+
+    def _settle(self) -> None:
+        if self._settled:
+            settle(self.size)
