@@ -1,0 +1,1 @@
+"""Implementations of `Buffer` and `Sink`: flat bytes over memory of any layout."""

@@ -1,0 +1,156 @@
+"""PaddlePaddle tensors."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import paddle
+
+from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address, strided_at_address
+from tensorhold.formats import dense
+from tensorhold.frameworks.base import (
+    SPEC_CACHE_SIZE,
+    Adopted,
+    Allocate,
+    Framework,
+    ObjectCodec,
+    repeats_elements,
+)
+from tensorhold.model import lod as lods
+from tensorhold.model.boxes import Shape
+from tensorhold.model.errors import UnsupportedError
+from tensorhold.model.source import Buffer
+from tensorhold.model.tensors import REQUIRES_GRAD, TensorSpec
+
+_core = paddle.base.core
+_Size = getattr(paddle, "Size", list)  # older releases give shapes as lists
+_UNSIGNED = ("uint16", "uint32", "uint64")
+"""`paddle.empty` refuses these, or makes bfloat16. Only DLPack brings them in."""
+
+
+@functools.lru_cache(SPEC_CACHE_SIZE)
+def _spec(dtype: Any, shape: Shape, stop_gradient: bool) -> TensorSpec:
+    traits = () if stop_gradient else (REQUIRES_GRAD,)
+    return TensorSpec(_dtype_name(dtype), shape, framework="paddle", traits=traits)
+
+
+def _dtype_name(dtype: Any) -> str:
+    name: str = dtype.name.lower()
+    # Without the PIR API, dtypes are named as in the dense format's descriptor.
+    return name.replace("fp8", "float8").replace("fp", "float").replace("bf16", "bfloat16")
+
+
+def _dtype(name: str) -> Any:
+    if name not in dense.TYPE_NUMBERS:
+        raise UnsupportedError(f"Paddle has no dtype {name}")
+    return getattr(paddle, name)
+
+
+def _revive_generator(state: list[Any]) -> Any:
+    generator = _core.GeneratorState.__new__(_core.GeneratorState)
+    generator.__setstate__((*state[:-1], list(state[-1])))
+    return generator
+
+
+def _host_buffer(tensor: paddle.Tensor, spec: TensorSpec) -> Buffer:
+    if tensor.is_contiguous():
+        return at_address(tensor.data_ptr(), spec.nbytes, tensor)
+    return strided_at_address(tensor.data_ptr(), spec.shape, tensor.strides, spec.width, tensor)
+
+
+class StagedBuffer:
+    """A tensor on a device, reached through a whole copy on the host that is made at the first use."""
+
+    view = None
+
+    def __init__(self, tensor: paddle.Tensor, spec: TensorSpec) -> None:
+        self._tensor, self._spec = tensor, spec
+        self._lock = threading.Lock()
+        self._unwritten = spec.nbytes
+        self._staged: tuple[paddle.Tensor, Buffer] | None = None
+
+    def _stage(self) -> tuple[paddle.Tensor, Buffer]:
+        if self._staged is None:
+            copy = self._tensor.detach()._copy_to(paddle.CPUPlace(), True)
+            self._staged = copy, _host_buffer(copy, self._spec)
+        return self._staged
+
+    def copy_out(self, offset: int, into: memoryview) -> None:
+        with self._lock:
+            self._stage()[1].copy_out(offset, into)
+            if offset + len(into) == self._spec.nbytes:
+                self._staged = None
+
+    def copy_in(self, offset: int, data: memoryview) -> None:
+        with self._lock:
+            copy, buffer = self._stage()
+            buffer.copy_in(offset, data)
+            self._unwritten -= len(data)
+            if not self._unwritten:
+                self._tensor.detach()[...] = copy._copy_to(self._tensor.place, True)
+                self._staged = None
+
+
+class Adapter(Framework):
+    name = "paddle"
+    tensor_type = paddle.Tensor
+    objects: ClassVar = {
+        "GeneratorState": ObjectCodec(
+            _core.GeneratorState,
+            lambda generator: [*(state := generator.__getstate__())[:-1], bytes(state[-1])],
+            _revive_generator,
+        ),
+        "dtype": ObjectCodec(type(paddle.float32), _dtype_name, _dtype),
+        "Size": ObjectCodec(_Size, list, _Size),
+    }
+
+    def adopt(self, tensor: paddle.Tensor) -> Adopted:
+        if not tensor.is_dense():
+            way_out = "paddle.distributed.unshard_dtensor() of it" if tensor.is_dist() else ".to_dense()"
+            raise UnsupportedError(f"it is not a dense tensor; store {way_out} instead")
+        spec = _spec(tensor.dtype, tuple(tensor.shape), tensor.stop_gradient)
+        if lod := tensor.get_tensor().lod():
+            spec = spec.replace(lod=lods.freeze(lod))
+        if not spec.nbytes:
+            return spec, EMPTY, id(tensor), tensor.name
+        if not tensor._is_initialized():
+            raise UnsupportedError("it has no memory yet; initialize it first")
+        place = tensor.place
+        identity = (tensor.data_ptr(), spec, *tensor.strides)
+        if place.is_cpu_place():
+            return spec, _host_buffer(tensor, spec), identity, tensor.name
+        return spec, StagedBuffer(tensor, spec), (*identity, str(place)), tensor.name
+
+    def allocator(self, spec: TensorSpec) -> Allocate:
+        dtype, shape = _dtype(spec.dtype), spec.shape
+        if len(shape) > dense.MAX_RANK:
+            raise UnsupportedError(f"Paddle has no tensors of {len(shape)} dimensions")
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError("Paddle is in static mode; call paddle.disable_static()")
+
+        def allocate() -> tuple[paddle.Tensor, Buffer]:
+            if spec.dtype in _UNSIGNED:
+                tensor = paddle.from_dlpack(np.empty(shape, spec.dtype))
+            else:
+                tensor = paddle.empty(shape, dtype)
+            if spec.nbytes and tensor.place.is_cpu_place():
+                return tensor, fresh_at_address(tensor.data_ptr(), spec.nbytes, tensor)
+            return tensor, self.adopt(tensor)[1]
+
+        return allocate
+
+    def present(self, tensor: paddle.Tensor, spec: TensorSpec, name: str | None) -> paddle.Tensor:
+        tensor.stop_gradient = REQUIRES_GRAD not in spec.traits
+        if name is not None:
+            tensor.name = name
+        return tensor
+
+    def unwritable(self, tensor: paddle.Tensor) -> str | None:
+        return repeats_elements(tensor.shape, tensor.strides)
+
+    def written(self, tensors: Sequence[Any]) -> None:
+        for tensor in tensors:
+            if tensor._is_initialized():
+                tensor._bump_inplace_version()

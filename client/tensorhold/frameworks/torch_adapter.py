@@ -1,0 +1,138 @@
+"""PyTorch tensors."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from tensorhold.buffers.boxed import BoxedBuffer
+from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address, strided_at_address
+from tensorhold.frameworks.base import (
+    SPEC_CACHE_SIZE,
+    Adopted,
+    Allocate,
+    Framework,
+    ObjectCodec,
+    repeats_elements,
+)
+from tensorhold.model import dtypes
+from tensorhold.model.boxes import Box
+from tensorhold.model.errors import UnsupportedError
+from tensorhold.model.source import Buffer
+from tensorhold.model.tensors import PARAMETER, REQUIRES_GRAD, TensorSpec
+
+_STRIDED = torch.strided
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise UnsupportedError(f"this PyTorch has no dtype {name}")
+    return dtype
+
+
+@functools.lru_cache(SPEC_CACHE_SIZE)
+def _spec(kind: type, dtype: torch.dtype, shape: torch.Size, requires_grad: bool) -> TensorSpec:
+    if kind not in (torch.Tensor, torch.nn.Parameter):
+        raise UnsupportedError(
+            f"a {kind.__name__} is more than its elements; store a plain tensor, such as "
+            ".full_tensor() of a DTensor or .as_subclass(torch.Tensor)"
+        )
+    name = _dtype_name(dtype)
+    if name not in dtypes.WIDTHS or name in ("int4", "uint4"):  # torch's are placeholders without a layout
+        way_out = ".dequantize() or .int_repr()" if name.startswith("q") else ".view(torch.uint8)"
+        raise UnsupportedError(f"the dtype {dtype} cannot be stored; store {way_out} of it")
+    traits = (REQUIRES_GRAD,) * requires_grad + (PARAMETER,) * (kind is torch.nn.Parameter)
+    return TensorSpec(name, tuple(shape), framework="torch", traits=traits)
+
+
+class CopyingBuffer(BoxedBuffer):
+    """A tensor that only torch can read: one on a device, or a lazily conjugated or negated view."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tuple(tensor.shape), tensor.element_size())
+        self._tensor = tensor.detach()
+        if not tensor.is_cpu:
+            # The copies run on other threads, whose streams do not wait for the caller's.
+            torch.get_device_module(tensor.device).synchronize(tensor.device)
+
+    def _over(self, memory: memoryview, box: Box) -> torch.Tensor:
+        return torch.frombuffer(memory, dtype=self._tensor.dtype).view(box.shape)
+
+    def read_box(self, box: Box, into: memoryview) -> None:
+        self._over(into, box).copy_(self._tensor[box.index])
+
+    def write_box(self, box: Box, data: memoryview) -> None:
+        # torch warns of read-only memory, and this mode may also write to inference tensors.
+        with torch.inference_mode():
+            writable = memoryview(bytearray(data)) if data.readonly else data
+            self._tensor[box.index].copy_(self._over(writable, box))
+
+
+class Adapter(Framework):
+    name = "torch"
+    tensor_type = torch.Tensor
+    objects: ClassVar = {
+        "Size": ObjectCodec(torch.Size, list, torch.Size),
+        "dtype": ObjectCodec(torch.dtype, _dtype_name, _dtype),
+        "device": ObjectCodec(torch.device, str, torch.device),
+    }
+
+    def adopt(self, tensor: torch.Tensor) -> Adopted:
+        if tensor.layout is not _STRIDED or tensor.is_nested:
+            way_out = ".unbind()" if tensor.is_nested else ".to_dense(), or its indices and values,"
+            raise UnsupportedError(f"it is not a dense tensor; store {way_out} instead")
+        spec = _spec(type(tensor), tensor.dtype, tensor.shape, tensor.requires_grad)  # type: ignore[arg-type]
+        on_host = tensor.is_cpu
+        if not on_host and tensor.is_meta:
+            raise UnsupportedError("it is a meta tensor, which has no memory; call to_empty() on its module")
+        if not spec.nbytes:
+            return spec, EMPTY, id(tensor), None
+        address = tensor.data_ptr()
+        if address <= tensor.storage_offset() * spec.width:
+            raise UnsupportedError("its storage has been freed; gather the parameter first")
+        if not on_host or tensor.is_conj() or tensor.is_neg():
+            identity = (address, spec, tensor.stride(), tensor.device, tensor.is_conj(), tensor.is_neg())
+            return spec, CopyingBuffer(tensor), identity, None
+        if tensor.is_contiguous():
+            return spec, at_address(address, spec.nbytes, tensor), (address, spec), None
+        buffer = strided_at_address(address, spec.shape, tensor.stride(), spec.width, tensor)
+        return spec, buffer, (address, spec, tensor.stride()), None
+
+    def allocator(self, spec: TensorSpec) -> Allocate:
+        dtype, size = _dtype(spec.dtype), spec.nbytes
+        device = torch.get_default_device()
+        # A meta tensor would drop the values.
+        device = torch.device("cpu") if device.type == "meta" else device
+        make = functools.partial(torch.empty, *spec.shape or [()], dtype=dtype, device=device)
+
+        def allocate_on_host() -> tuple[torch.Tensor, Buffer]:
+            tensor = make()
+            return tensor, fresh_at_address(tensor.data_ptr(), size, tensor)
+
+        def allocate_anywhere() -> tuple[torch.Tensor, Buffer]:
+            tensor = make()
+            return tensor, self.adopt(tensor)[1]
+
+        return allocate_on_host if device.type == "cpu" and size else allocate_anywhere
+
+    def present(self, tensor: torch.Tensor, spec: TensorSpec, name: str | None) -> torch.Tensor:
+        if PARAMETER in spec.traits:
+            return torch.nn.Parameter(tensor, REQUIRES_GRAD in spec.traits)
+        if REQUIRES_GRAD in spec.traits and (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor.requires_grad_()
+        return tensor
+
+    def unwritable(self, tensor: torch.Tensor) -> str | None:
+        return repeats_elements(tensor.shape, tensor.stride())
+
+    def written(self, tensors: Sequence[Any]) -> None:
+        # Autograd then refuses a backward pass through the old values, as after any in-place change.
+        for tensor in tensors:
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)

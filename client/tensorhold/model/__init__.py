@@ -1,0 +1,1 @@
+"""What tensors, trees and versions are, and the interfaces between the layers. No I/O."""

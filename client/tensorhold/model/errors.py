@@ -1,0 +1,82 @@
+"""The error family. Each member also extends the built-in that fits, and knows its wire form."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+
+class Error(Exception):
+    """The base of every error that Tensorhold raises."""
+
+    code: ClassVar[str] = "internal"
+    status: ClassVar[int] = 500
+
+
+class NotFoundError(Error, FileNotFoundError, LookupError):
+    """No such name, version, step or key."""
+
+    code = "not-found"
+    status = 404
+
+
+class InvalidDataError(Error, ValueError):
+    """The input is malformed, contradicts itself or is past a limit."""
+
+    code = "invalid-data"
+    status = 400
+
+
+class UnsupportedError(InvalidDataError, TypeError):
+    """A value of a type that cannot be stored, or cannot be given back in the form asked for."""
+
+    code = "unsupported"
+
+
+class CorruptError(Error, OSError):
+    """Stored bytes are missing, or differ from what their writer sent."""
+
+    code = "corrupt"
+
+
+class ConflictError(Error, RuntimeError):
+    """The request clashes with something else that happened."""
+
+    code = "conflict"
+    status = 409
+
+
+class DeniedError(Error, PermissionError):
+    """The token is missing or wrong."""
+
+    code = "denied"
+    status = 401
+
+
+class NoSpaceError(Error, OSError):
+    """The server has no room."""
+
+    code = "no-space"
+    status = 507
+
+
+class DeadlineError(Error, TimeoutError):
+    """The other side made no progress in time."""
+
+    code = "deadline"
+    status = 408
+
+
+class UnavailableError(Error, ConnectionError):
+    """The server cannot be reached or cannot serve just now."""
+
+    code = "unavailable"
+    status = 503
+
+
+_KINDS: list[type[Error]] = [Error, UnsupportedError, *Error.__subclasses__()]
+BY_CODE = {kind.code: kind for kind in _KINDS}
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    """The first few items, quoted for a message."""
+    shown = ", ".join(map(repr, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

@@ -1,0 +1,31 @@
+"""Sizes that the stored format fixes, and the stated limits."""
+
+from tensorhold.model.errors import InvalidDataError
+
+KIB, MIB = 1 << 10, 1 << 20
+
+BLOCK_BYTES = MIB
+"""Each run of this many bytes in a record has its own checksum."""
+PACK_BYTES = 64 * MIB
+"""Writers fill packs to about this size."""
+SMALL_BYTES = MIB
+"""A version up to this size is saved, or loaded, in one request."""
+
+MAX_NAME_BYTES = 512
+MAX_RANK = 64
+MAX_NESTING = 100
+MAX_TENSORS = 2_000_000
+MAX_LOD_LEVELS = 64
+MAX_LOD_OFFSETS = 2_000_000
+MAX_METRICS_BYTES = 64 * KIB
+MAX_TREE_BYTES = 64 * MIB
+MAX_MANIFEST_BYTES = 256 * MIB
+MAX_PACK_BYTES = 2 * PACK_BYTES
+MAX_VERSION_BYTES = 8 << 40
+MAX_INTEGER = (1 << 63) - 1
+MAX_PAGE = 10_000
+
+
+def check_limit(what: str, amount: int, limit: int, advice: str = "") -> None:
+    if amount > limit:
+        raise InvalidDataError(f"too many {what}: {amount:,}, and the limit is {limit:,}{advice}")

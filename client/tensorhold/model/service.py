@@ -1,0 +1,110 @@
+"""The seam between those who move tensors and the store, which may be across a network."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import msgspec
+
+from tensorhold.model.checksums import unseal
+from tensorhold.model.errors import ConflictError, some
+from tensorhold.model.manifest import Layout, Manifest, PackIndex
+from tensorhold.model.streams import Chunk, Reader
+from tensorhold.model.versions import Draft, Ref, Version
+
+Ranges = list[tuple[int, int]]
+"""The start and stop of each run of bytes in a pack."""
+
+NEW, SCATTERED = -1, -2
+"""Why an offered piece must be sent: the store lacks it, or has it in a pack that is mostly unwanted."""
+
+
+class Upload(msgspec.Struct, frozen=True):
+    """One attempt at saving a draft."""
+
+    id: str
+    version_id: str
+
+
+class Reuse(msgspec.Struct, frozen=True):
+    """The answer to an offer. The columns have one entry for each piece offered."""
+
+    packs: list[PackIndex]
+    pack_column: bytes
+    """A position in `packs`, or NEW, or SCATTERED."""
+    record_column: bytes
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """A durable pack's id, and the checksums of the blocks as they arrived."""
+
+    pack_id: str
+    digests: bytes
+
+
+class Opened(msgspec.Struct, frozen=True):
+    version: Version
+    sealed_manifest: bytes
+    packs: dict[str, bytes]
+    """The packs of a small version, if they were asked for, which saves a request."""
+
+    def manifest(self) -> Manifest:
+        return unseal(self.sealed_manifest, Manifest, f"the manifest of {self.version.label}")
+
+
+class NamePage(msgspec.Struct, frozen=True):
+    names: list[str]
+    next: str | None
+    """The `after` that gives the next page, if there is one."""
+
+
+class VersionPage(msgspec.Struct, frozen=True):
+    versions: list[Version]
+    next: int | None
+
+
+def changed_while_sent(keys: list[str]) -> ConflictError:
+    return ConflictError(
+        f"{some(keys)} changed while it was being sent, so nothing was saved; "
+        "pause whatever writes to it, or save a copy"
+    )
+
+
+class Service(Protocol):
+    """All that a store does. Every call but `delete` may be repeated after an unknown outcome."""
+
+    def begin(self, draft: Draft) -> Upload:
+        """Open an upload. It expires if nothing is heard of it for a while."""
+
+    def offer(self, upload: Upload, pieces: list[bytes]) -> Reuse:
+        """Say which pieces, given by their block checksums, need not be sent, and hold their packs."""
+
+    def put_pack(self, upload: Upload, layout: Layout, data: Iterable[Chunk]) -> Receipt:
+        """Store one pack durably under a fresh id. Each iteration of `data` starts from its beginning."""
+
+    def finish(self, upload: Upload, sealed_manifest: bytes) -> Version:
+        """Commit, if the manifest agrees with the packs as they arrived. A draft commits at most once."""
+
+    def abort(self, upload: Upload) -> None:
+        """Give up an upload. It does nothing to one that has committed."""
+
+    def put_small(self, draft: Draft, sealed_manifest: bytes, pack: bytes) -> Version:
+        """`begin`, `put_pack` and `finish` in one call, for a manifest of at most one pack."""
+
+    def open(self, ref: Ref, with_small_packs: bool) -> Opened:
+        """Resolve a reference. The version stays readable by its id while it is being read."""
+
+    def read(self, version_id: str, pack_id: str, ranges: Ranges) -> AbstractContextManager[Reader]:
+        """The bytes of these ranges, back to back. The caller checks them against the manifest."""
+
+    def report_damage(self, version_id: str, pack_id: str) -> None:
+        """Have a pack verified before it is reused."""
+
+    def names(self, prefix: str, after: str, limit: int) -> NamePage:
+        """The names that have a version, in code point order."""
+
+    def versions(self, name: str, after: int, limit: int) -> VersionPage:
+        """A name's versions, oldest first."""
+
+    def delete(self, ref: Ref, everything: bool) -> list[int]:
+        """Delete one version, all with a step, or everything of a name. Returns their numbers."""

@@ -1,0 +1,1 @@
+"""The stored form of a tree of containers, plain values and tensors."""

@@ -1,0 +1,62 @@
+"""Go through a stored tree by key, and choose parts of it."""
+
+from collections.abc import Iterator
+
+from tensorhold.model import keys
+from tensorhold.model.errors import NotFoundError
+from tensorhold.model.tree.build import build_keys
+from tensorhold.model.tree.nodes import MAPPINGS, SKIPPED, Node, children, with_children
+
+
+def keyed_children(node: Node, key: keys.Key) -> list[tuple[str, Node]]:
+    below = children(node)
+    if not below:
+        return []
+    segments = keys.segments(build_keys(node[1])) if node[0] in MAPPINGS else map(str, range(len(below)))
+    return [(keys.join(key, segment), child) for segment, child in zip(segments, below, strict=True)]
+
+
+def leaves(node: Node, key: keys.Key = None) -> Iterator[tuple[str, Node]]:
+    """Each tensor, plain value and empty container, with its key. That of a lone value is ""."""
+    if not children(node):
+        yield key or "", node
+    for child_key, child in keyed_children(node, key):
+        yield from leaves(child, child_key)
+
+
+def tensor_keys(node: Node) -> list[tuple[str, int]]:
+    """The key and index of each tensor. A tied one appears once for each of its keys."""
+    return [(key, leaf) for key, leaf in leaves(node) if type(leaf) is int]
+
+
+def tensor_indexes(node: Node) -> set[int]:
+    found: set[int] = set()
+    pending = [[node]]
+    while pending:
+        nodes = pending.pop()
+        found.update([child for child in nodes if type(child) is int])
+        pending += [below for child in nodes if type(child) is list and (below := children(child))]
+    return found
+
+
+def select(root: Node, selection: keys.Selection) -> Node:
+    """The tree with SKIPPED in place of all that the selection leaves out."""
+    if selection.keys is None and selection.exclude is None:
+        return root
+
+    def prune(node: Node, key: str, inherited: bool) -> Node:
+        included = selection.includes(key, inherited=inherited)
+        # Go below an excluded key too, so that a pattern that matches there is not called unknown.
+        below = [prune(child, child_key, included) for child_key, child in keyed_children(node, key)]
+        if selection.excludes(key) or not (included or any(child is not SKIPPED for child in below)):
+            return SKIPPED
+        return with_children(node, below) if below else node
+
+    if children(root) is None:
+        pruned = prune(root, "", False)
+    else:
+        pruned = with_children(root, [prune(child, key, False) for key, child in keyed_children(root, None)])
+    if selection.keys and (unknown := selection.keys.unused):
+        hint = keys.suggestion(unknown[0], [key for key, _ in leaves(root)])
+        raise NotFoundError(f"no key matches {unknown[0]!r}{hint}")
+    return pruned

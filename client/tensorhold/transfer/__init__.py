@@ -1,0 +1,1 @@
+"""Moving tensors between sources, services and live state."""

@@ -1,0 +1,133 @@
+"""A stored version as a source. Every block is checked against its writer's checksum."""
+
+import contextlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tensorhold.buffers.host import HostBuffer
+from tensorhold.model.boxes import Box, split
+from tensorhold.model.checksums import DIGEST_BYTES, digest
+from tensorhold.model.errors import CorruptError, Error, some
+from tensorhold.model.limits import BLOCK_BYTES, KIB
+from tensorhold.model.manifest import PackUse
+from tensorhold.model.service import Opened, Ranges, Service
+from tensorhold.model.source import Source, Want
+from tensorhold.model.streams import Chunk, ChunkReader, Reader, fill, scratch
+from tensorhold.transfer.parallel import run_all
+from tensorhold.transfer.plan import ReadPlan, blocks_in_order, plan_reads
+
+_BRIDGE_BYTES = 512
+"""A gap up to this size, such as a header, is read and dropped rather than start a new range."""
+_DIRECT_BYTES = 64 * KIB
+"""From this size on a block is received in place. Smaller ones come together, and are copied."""
+_WINDOW_BYTES = 16 * BLOCK_BYTES
+
+
+class _BlockStream:
+    """Some blocks of a pack as one read: the ranges to ask for, and where each block then arrives."""
+
+    def __init__(self, pack: PackUse, blocks: Sequence[int]) -> None:
+        starts, stops = (column[blocks] for column in pack.index.layout.blocks)
+        gaps = starts - np.concatenate([[-1 - _BRIDGE_BYTES], stops[:-1]])
+        breaks = (gaps < 0) | (gaps > _BRIDGE_BYTES)
+        ends = (np.where(breaks, 0, gaps) + stops - starts).cumsum()
+        self.ranges: Ranges = list(
+            zip(starts[breaks].tolist(), stops[np.roll(breaks, -1)].tolist(), strict=True)
+        )
+        self.starts: list[int] = (ends - (stops - starts)).tolist()
+        self.stops: list[int] = ends.tolist()
+        self.digests: list[bytes] = np.frombuffer(pack.index.digests, f"V{DIGEST_BYTES}")[blocks].tolist()
+
+
+class StoredSource(Source):
+    def __init__(self, service: Service, opened: Opened, workers: int = 1) -> None:
+        self.manifest = opened.manifest()
+        super().__init__(self.manifest.tree, self.manifest.tensors, self.manifest.tensor_names)
+        self.version = opened.version
+        self._service = service
+        self._packs_at_hand = opened.packs
+        self._workers = workers
+
+    def read(self, wants: Iterable[Want]) -> None:
+        run_all(self._deliver, plan_reads(self.manifest, wants), self._workers)
+
+    def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:
+        spec = self.tensors[tensor]
+        in_order = None if box else blocks_in_order(self.manifest, tensor)
+        staging = scratch(min(spec.nbytes, _WINDOW_BYTES if in_order is None else BLOCK_BYTES))
+        if in_order is None:
+            for window in split(box or Box.whole(spec.shape), _WINDOW_BYTES // spec.width):
+                chunk = staging[: window.size * spec.width]
+                self.read([Want(tensor, window, HostBuffer(chunk))])
+                yield chunk
+            return
+        for pack, blocks in in_order:
+            stream = _BlockStream(pack, blocks)
+            with self._open(pack, blocks, stream.ranges) as reader:
+                for block, start, stop, expected in zip(
+                    blocks, stream.starts, stream.stops, stream.digests, strict=True
+                ):
+                    chunk = staging[: stop - start]
+                    fill(reader, chunk)
+                    yield chunk if digest(chunk) == expected else self._read_again(pack, block)
+
+    def _deliver(self, plan: ReadPlan) -> None:
+        stream = _BlockStream(plan.pack, plan.blocks)
+        starts, stops, digests = stream.starts, stream.stops, stream.digests
+        sinks, offsets = plan.sinks, plan.offsets
+        staging = scratch(min(stops[-1], BLOCK_BYTES + _BRIDGE_BYTES))
+        failed: list[int] = []
+        first = position = 0
+        with self._open(plan.pack, plan.blocks, stream.ranges) as reader:
+            while first < len(sinks):
+                size, view = stops[first] - starts[first], sinks[first].view
+                if view is not None and size >= _DIRECT_BYTES:
+                    last, block = first + 1, view[offsets[first] : offsets[first] + size]
+                    fill(reader, staging[: starts[first] - position])
+                    fill(reader, block)
+                    if digest(block) != digests[first]:
+                        failed.append(first)
+                else:
+                    last = bisect_right(stops, position + len(staging), first)
+                    fill(reader, staging[: stops[last - 1] - position])
+                    for at in range(first, last):
+                        block = staging[starts[at] - position : stops[at] - position]
+                        if digest(block) == digests[at]:
+                            sinks[at].copy_in(offsets[at], block)
+                        else:
+                            failed.append(at)
+                first, position = last, stops[last - 1]
+        for at in failed:
+            sinks[at].copy_in(offsets[at], self._read_again(plan.pack, plan.blocks[at]))
+
+    def _read_again(self, pack: PackUse, block: int) -> memoryview:
+        """Give a block a second chance: it may have been garbled on the way rather than on the disk."""
+        stream = _BlockStream(pack, [block])
+        data = scratch(stream.stops[0])
+        with self._service.read(self.version.id, pack.index.id, stream.ranges) as reader:
+            fill(reader, data)
+        if digest(data) != stream.digests[0]:
+            raise self._damage(pack, [block], "its bytes do not match their checksum")
+        return data
+
+    @contextlib.contextmanager
+    def _open(self, pack: PackUse, blocks: Sequence[int], ranges: Ranges) -> Iterator[Reader]:
+        if len(at_hand := self._packs_at_hand.get(pack.index.id, b"")) == pack.index.layout.size:
+            yield ChunkReader(memoryview(at_hand)[start:stop] for start, stop in ranges)
+            return
+        with contextlib.ExitStack() as stack:
+            try:
+                reader = stack.enter_context(self._service.read(self.version.id, pack.index.id, ranges))
+            except CorruptError as error:
+                raise self._damage(pack, blocks, str(error)) from None
+            yield reader
+
+    def _damage(self, pack: PackUse, blocks: Sequence[int], why: str) -> CorruptError:
+        with contextlib.suppress(Error):
+            self._service.report_damage(self.version.id, pack.index.id)
+        records = np.searchsorted(pack.index.layout.first_blocks, blocks, side="right") - 1
+        keys = self.manifest.keys_in(pack, records)
+        what = "the tensor" if keys == [""] else some(keys)
+        return CorruptError(f"{what} in {self.version.label} is damaged: {why}")

@@ -1,0 +1,166 @@
+"""Fill existing state from a source. Everything is compared before anything changes."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+from tensorhold import frameworks
+from tensorhold.frameworks.base import Framework
+from tensorhold.frameworks.live import framework_of_data
+from tensorhold.model import keys
+from tensorhold.model.checksums import digest
+from tensorhold.model.errors import InvalidDataError, UnsupportedError
+from tensorhold.model.source import Source, Want
+from tensorhold.model.tensors import DenseTensor, TensorSpec
+from tensorhold.model.tree.build import build_keys
+from tensorhold.model.tree.nodes import MAPPINGS, SEQUENCES, SKIPPED, Node, children
+from tensorhold.model.tree.walk import select, tensor_indexes
+from tensorhold.transfer.packs import Piece, hash_piece
+from tensorhold.transfer.restore import LoadOptions, casting
+
+_MISMATCHES_SHOWN = 20
+_SEQUENCE_TYPES = (list, tuple, deque)
+
+Slot = tuple[Any, Any]
+"""A container, and a key or position in it."""
+
+
+def load_into(source: Source, target: object, options: LoadOptions, *, strict: bool) -> dict[str, str]:
+    """Fill the target's tensors and set its plain values. Returns why each skipped key was skipped."""
+    matcher = _Matcher(source, options)
+    matcher.match(select(source.tree, options.selection), target, None, None, included=False)
+    mismatches = matcher.mismatches
+    if strict and mismatches:
+        lines = [f"  {key!r}: {why}" for key, why in list(mismatches.items())[:_MISMATCHES_SHOWN]]
+        if len(mismatches) > len(lines):
+            lines.append(f"  and {len(mismatches) - len(lines)} more")
+        heading = "into= does not match what is stored, so nothing was changed (strict=False loads the rest):"
+        raise InvalidDataError("\n".join([heading, *lines]))
+    try:
+        source.read(matcher.wants)
+    finally:
+        for framework, tensors in matcher.written.items():
+            framework.written(tensors)
+    for (container, place), value in matcher.assignments:
+        container[place] = value
+    return mismatches
+
+
+def _entries(target: object) -> list[tuple[str, Any]] | None:
+    if isinstance(target, Mapping):
+        return list(zip(keys.segments(list(target)), target.values(), strict=True))
+    if isinstance(target, _SEQUENCE_TYPES):
+        return [(str(position), item) for position, item in enumerate(target)]
+    return None
+
+
+def _is_tensor(target: object) -> bool:
+    return isinstance(target, DenseTensor) or frameworks.of_tensor(type(target)) is not None
+
+
+def _holds_tensors(target: object) -> bool:
+    return _is_tensor(target) or any(_holds_tensors(item) for _, item in _entries(target) or ())
+
+
+def _described(spec: TensorSpec) -> str:
+    return f"{spec.dtype} {list(spec.shape)}"
+
+
+class _Matcher:
+    def __init__(self, source: Source, options: LoadOptions) -> None:
+        self._source = source
+        self._options = options
+        self._filled_from: dict[Hashable, tuple[int, keys.Key]] = {}
+        self.mismatches: dict[str, str] = {}
+        self.wants: list[Want] = []
+        self.written: defaultdict[Framework, list[Any]] = defaultdict(list)
+        self.assignments: list[tuple[Slot, Any]] = []
+
+    def match(self, node: Node, target: Any, key: keys.Key, slot: Slot | None, *, included: bool) -> None:
+        if node is SKIPPED:
+            return
+        below, why = children(node), None
+        if type(node) is int:
+            why = self._match_tensor(node, target, key)
+        elif below is not None and node[0] in MAPPINGS and isinstance(target, Mapping):
+            self._match_entries(build_keys(node[1]), below, target, list(target), key, included)
+        elif not (tensor_indexes(node) or _holds_tensors(target) or SKIPPED in (below or ())):
+            why = self._match_value(self._options.build(node, (), key), target, slot)
+        elif below is not None and node[0] in SEQUENCES and isinstance(target, _SEQUENCE_TYPES):
+            self._match_entries(range(len(below)), below, target, range(len(target)), key, included)
+        else:
+            stored = "plain value" if below is None else "dict" if node[0] in MAPPINGS else node[0]
+            why = f"a {stored} is stored, but into= has a {type(target).__name__}"
+        if why:
+            self.mismatches[key or ""] = why
+
+    def _match_entries(
+        self,
+        stored_names: Sequence[Any],
+        nodes: list[Node],
+        target: Any,
+        target_names: Sequence[Any],
+        key: keys.Key,
+        included: bool,
+    ) -> None:
+        included = included or (key is not None and self._options.selection.includes(key, inherited=False))
+        unmatched = set(target_names)
+        for name, segment, node in zip(stored_names, keys.segments(stored_names), nodes, strict=True):
+            if name in unmatched:
+                unmatched.remove(name)
+                self.match(node, target[name], keys.join(key, segment), (target, name), included=included)
+            elif node is not SKIPPED:
+                self.mismatches[keys.join(key, segment)] = "it is stored, but into= has no such key"
+        extra = [name for name in target_names if name in unmatched]
+        for name, segment in zip(extra, keys.segments([*stored_names, *extra])[len(nodes) :], strict=True):
+            if self._selected(target[name], keys.join(key, segment), included):
+                self.mismatches[keys.join(key, segment)] = "into= has it, but it is not stored"
+
+    def _selected(self, target: object, key: str, inherited: bool) -> bool:
+        selection = self._options.selection
+        if selection.excludes(key):
+            return False
+        included = selection.includes(key, inherited=inherited)
+        if entries := _entries(target):
+            return any(self._selected(item, keys.join(key, segment), included) for segment, item in entries)
+        return included
+
+    def _match_value(self, value: object, target: object, slot: Slot | None) -> str | None:
+        if type(target) is list and type(value) is list:
+            self.assignments.append(((target, slice(None)), value))
+        elif slot and isinstance(slot[0], MutableMapping | MutableSequence):
+            self.assignments.append((slot, value))
+        elif type(target) is not type(value) or target != value:
+            return "a plain value can only be set in a dict or a list"
+        return None
+
+    def _match_tensor(self, index: int, target: Any, key: keys.Key) -> str | None:
+        stored = self._source.tensors[index]
+        wanted, with_lod = self._options.cast(stored), isinstance(target, DenseTensor)
+        try:
+            framework = framework_of_data(target) if with_lod else frameworks.of_tensor(type(target))
+            if framework is None:
+                return f"a tensor is stored, but into= has a {type(target).__name__}"
+            tensor = target.data if with_lod else target
+            spec, buffer, identity, _ = framework.adopt(tensor)
+        except UnsupportedError as error:
+            return str(error)
+        if spec.shape != wanted.shape or spec.dtype != wanted.dtype:
+            return f"{_described(wanted)} is stored, but into= has {_described(spec)}"
+        if not with_lod and (spec.lod or None) != (stored.lod or None):
+            return "the LoD differs; give a tensorhold.DenseTensor, which takes the stored one"
+        if why := framework.unwritable(tensor):
+            return why
+        if with_lod:
+            self.assignments.append(((vars(target), "lod"), [list(level) for level in stored.lod or ()]))
+        first_index, first_key = self._filled_from.setdefault(identity, (index, key))
+        if first_key == key:
+            self.wants.append(Want(index, None, casting(buffer, stored, wanted)))
+            self.written[framework].append(tensor)
+        elif first_index != index and self._checksum(first_index) != self._checksum(index):
+            return f"it shares memory with {keys.shown(first_key)}, but their stored values differ"
+        return None
+
+    def _checksum(self, index: int) -> bytes:
+        spec = self._source.tensors[index]
+        return digest(spec.dtype.encode() + hash_piece(self._source, Piece(index, None, spec.nbytes, None)))

@@ -1,0 +1,86 @@
+"""The planner: which stored blocks a set of wanted boxes needs, and where each block goes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from tensorhold.buffers.sinks import CropSink
+from tensorhold.model.boxes import Box, run_start
+from tensorhold.model.limits import BLOCK_BYTES
+from tensorhold.model.manifest import Manifest, PackUse
+from tensorhold.model.source import Sink, Want
+
+
+class ReadPlan:
+    """The blocks to take from one pack. Each goes to an offset in a sink."""
+
+    def __init__(self, pack: PackUse) -> None:
+        self.pack = pack
+        self.blocks: list[int] = []
+        self.sinks: list[Sink] = []
+        self.offsets: list[int] = []
+
+    def add(self, first_block: int, offsets: Iterable[int], sink: Sink, shift: int = 0) -> None:
+        """Take the blocks at these offsets of a record."""
+        for offset in offsets:
+            self.blocks.append(first_block + offset // BLOCK_BYTES)
+            self.sinks.append(sink)
+            self.offsets.append(offset + shift)
+
+
+def plan_reads(manifest: Manifest, wants: Iterable[Want]) -> list[ReadPlan]:
+    # Nearly always each tensor is wanted once and whole, and that case must cost next to nothing.
+    whole: list[Sink | None] = [None] * len(manifest.tensors)
+    others: defaultdict[int, list[Want]] = defaultdict(list)
+    for want in wants:
+        if want.box is None and whole[want.tensor] is None:
+            whole[want.tensor] = want.into
+        else:
+            others[want.tensor].append(want)
+    plans = []
+    for pack in manifest.packs:
+        plan, partial = ReadPlan(pack), manifest.partial_boxes(pack)
+        first_blocks = pack.index.layout.first_blocks[pack.records].tolist()
+        pieces = zip(pack.tensors.tolist(), pack.sizes.tolist(), first_blocks, strict=True)
+        for piece, (tensor, size, first_block) in enumerate(pieces):
+            sink = whole[tensor]
+            if tensor in others or piece in partial or size > BLOCK_BYTES:
+                spec = manifest.tensors[tensor]
+                everything = Box.whole(spec.shape)
+                for want in [*others.get(tensor, ()), *([] if sink is None else [Want(tensor, None, sink)])]:
+                    given = partial.get(piece, everything)
+                    _add_overlap(plan, first_block, given, want.box or everything, spec.width, want.into)
+            elif sink is not None:
+                plan.blocks.append(first_block)
+                plan.sinks.append(sink)
+                plan.offsets.append(0)
+        if plan.blocks:
+            plans.append(plan)
+    return plans
+
+
+def _add_overlap(plan: ReadPlan, first_block: int, given: Box, wanted: Box, width: int, sink: Sink) -> None:
+    shared, size = given.overlap(wanted), given.size * width
+    if shared is None:
+        return
+    offsets = range(0, size, BLOCK_BYTES)
+    if shared == given and (start := run_start(given.within(wanted), wanted.shape)) is not None:
+        plan.add(first_block, offsets, sink, start * width)
+    else:
+        crop = CropSink(sink, given, wanted, width)
+        plan.add(first_block, (at for at in offsets if crop.needs(at, min(at + BLOCK_BYTES, size))), crop)
+
+
+def blocks_in_order(manifest: Manifest, tensor: int) -> list[tuple[PackUse, range]] | None:
+    """A tensor's blocks pack by pack, if they spell it out in row-major order."""
+    shape = manifest.tensors[tensor].shape
+    found = []
+    for pack in manifest.packs:
+        for piece in np.flatnonzero(pack.tensors == tensor).tolist():
+            start = run_start(manifest.partial_boxes(pack).get(piece) or Box.whole(shape), shape)
+            if start is None:
+                return None
+            record = pack.records[piece]
+            found.append((start, pack, range(*pack.index.layout.first_blocks[record : record + 2])))
+    return [(pack, blocks) for _, pack, blocks in sorted(found, key=lambda entry: entry[0])]

@@ -1,0 +1,122 @@
+"""Store a source as a new version."""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tensorhold.model.checksums import seal
+from tensorhold.model.errors import Error
+from tensorhold.model.limits import SMALL_BYTES
+from tensorhold.model.manifest import Manifest, PackIndex, PackUse, from_column
+from tensorhold.model.service import NEW, SCATTERED, Service, Upload, changed_while_sent
+from tensorhold.model.source import Source
+from tensorhold.model.streams import Chunk
+from tensorhold.model.versions import Draft, Version
+from tensorhold.transfer.packs import PackPlan, Piece, cut, hash_piece, plan_packs, use_of
+from tensorhold.transfer.parallel import run_all
+
+_TRIES_IF_GARBLED = 3
+
+
+def upload(source: Source, service: Service, draft: Draft, workers: int) -> Version:
+    """Returns once the version is durable.
+
+    A repeatable source is hashed in full before any of it is sent. If every block then arrives with the
+    same checksum, the version is the state of one moment, whatever other threads were doing.
+    """
+    manifest = Manifest.without_packs(source.tree, source.tensors, source.names)
+    pieces = cut(source)
+    plans = plan_packs(source, pieces)
+    if source.repeatable:
+        run_all(lambda plan: _hash(source, plan), plans, workers)
+        if manifest.nbytes <= SMALL_BYTES and len(plans) <= 1:
+            sealed = seal(manifest.with_packs(_use(plan, "", _digests(plan)) for plan in plans))
+            pack = b"".join(bytes(chunk) for plan in plans for chunk in plan)
+            return service.put_small(draft, sealed, pack)
+    attempt = _Attempt(source, manifest, service, service.begin(draft))
+    try:
+        packs = attempt.send(pieces, plans, workers) if source.repeatable else attempt.send_in_turn(plans)
+        return service.finish(attempt.upload, seal(manifest.with_packs(packs)))
+    except BaseException:
+        with contextlib.suppress(Error):  # the upload expires anyway
+            service.abort(attempt.upload)
+        raise
+
+
+def _hash(source: Source, plan: PackPlan) -> None:
+    for piece in plan.pieces:
+        piece.digests = hash_piece(source, piece)
+
+
+def _digests(plan: PackPlan) -> bytes:
+    return b"".join([piece.digests for piece in plan.pieces])
+
+
+def _use(plan: PackPlan, pack_id: str, digests: bytes) -> PackUse:
+    return use_of(PackIndex(pack_id, plan.layout, digests), plan.pieces, range(len(plan.pieces)))
+
+
+class _Attempt:
+    def __init__(self, source: Source, manifest: Manifest, service: Service, upload: Upload) -> None:
+        self._source = source
+        self._manifest = manifest
+        self._service = service
+        self.upload = upload
+
+    def send(self, pieces: list[Piece], plans: list[PackPlan], workers: int) -> list[PackUse]:
+        """Send the pieces that the store lacks. `plans` is how to send them if it lacks them all."""
+        reuse = self._service.offer(self.upload, [piece.digests for piece in pieces])
+        homes, records = from_column(reuse.pack_column), from_column(reuse.record_column)
+        kept: list[PackUse] = []
+        if (homes != NEW).any():
+            by_home = defaultdict(list)
+            for position, home in enumerate(homes.tolist()):
+                by_home[home].append(position)
+            chosen = {home: [pieces[position] for position in found] for home, found in by_home.items()}
+            kept = [
+                use_of(index, chosen[home], records[by_home[home]].tolist())
+                for home, index in enumerate(reuse.packs)
+            ]
+            # Unchanged pieces get packs of their own, which the next save can then reuse whole.
+            plans = [
+                plan for why in (NEW, SCATTERED) for plan in plan_packs(self._source, chosen.get(why, []))
+            ]
+        return kept + run_all(self._put_checked, plans, workers)
+
+    def _put_checked(self, plan: PackPlan) -> PackUse:
+        expected = _digests(plan)
+        for _ in range(_TRIES_IF_GARBLED):
+            receipt = self._service.put_pack(self.upload, plan.layout, plan)
+            if receipt.digests == expected:
+                return _use(plan, receipt.pack_id, expected)
+            changed = [it.tensor for it in plan.pieces if hash_piece(self._source, it) != it.digests]
+            if changed:
+                raise changed_while_sent(self._manifest.keys_of(changed))
+        use = _use(plan, receipt.pack_id, expected)
+        raise changed_while_sent(self._manifest.keys_in(use, use.index.differing_records(receipt.digests)))
+
+    def send_in_turn(self, plans: list[PackPlan]) -> list[PackUse]:
+        """Read one pack at a time, while the one before it is being made durable."""
+        turns = [threading.Event() for _ in range(len(plans) + 1)]
+        turns[0].set()
+        failures: list[BaseException] = []
+
+        def put(position: int) -> PackUse:
+            def chunks() -> Iterator[Chunk]:
+                yield from plans[position]
+                turns[position + 1].set()
+
+            try:
+                turns[position].wait()
+                if failures:
+                    raise failures[0]
+                receipt = self._service.put_pack(self.upload, plans[position].layout, chunks())
+                return _use(plans[position], receipt.pack_id, receipt.digests)
+            except BaseException as failure:
+                failures.append(failure)
+                raise
+            finally:
+                turns[position + 1].set()
+
+        return run_all(put, range(len(plans)), workers=2)

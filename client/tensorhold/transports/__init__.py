@@ -1,0 +1,1 @@
+"""Implementations of `Service` that reach a store across a network."""

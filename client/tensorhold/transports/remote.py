@@ -1,0 +1,53 @@
+"""`Service` in terms of one generic call, for the transports and for what wraps them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+from tensorhold.model.manifest import Layout
+from tensorhold.model.service import NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
+from tensorhold.model.streams import Chunk, Reader
+from tensorhold.model.versions import Draft, Ref, Version
+
+
+class RemoteService(ABC):
+    @abstractmethod
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Make the call of this name."""
+
+    @abstractmethod
+    def read(self, version_id: str, pack_id: str, ranges: Ranges) -> AbstractContextManager[Reader]: ...
+
+    def begin(self, draft: Draft) -> Upload:
+        return cast(Upload, self.call("begin", draft))
+
+    def offer(self, upload: Upload, pieces: list[bytes]) -> Reuse:
+        return cast(Reuse, self.call("offer", upload, pieces))
+
+    def put_pack(self, upload: Upload, layout: Layout, data: Iterable[Chunk]) -> Receipt:
+        return cast(Receipt, self.call("put_pack", upload, layout, data))
+
+    def finish(self, upload: Upload, sealed_manifest: bytes) -> Version:
+        return cast(Version, self.call("finish", upload, sealed_manifest))
+
+    def abort(self, upload: Upload) -> None:
+        self.call("abort", upload)
+
+    def put_small(self, draft: Draft, sealed_manifest: bytes, pack: bytes) -> Version:
+        return cast(Version, self.call("put_small", draft, sealed_manifest, pack))
+
+    def open(self, ref: Ref, with_small_packs: bool) -> Opened:
+        return cast(Opened, self.call("open", ref, with_small_packs))
+
+    def report_damage(self, version_id: str, pack_id: str) -> None:
+        self.call("report_damage", version_id, pack_id)
+
+    def names(self, prefix: str, after: str, limit: int) -> NamePage:
+        return cast(NamePage, self.call("names", prefix, after, limit))
+
+    def versions(self, name: str, after: int, limit: int) -> VersionPage:
+        return cast(VersionPage, self.call("versions", name, after, limit))
+
+    def delete(self, ref: Ref, everything: bool) -> list[int]:
+        return cast(list[int], self.call("delete", ref, everything))

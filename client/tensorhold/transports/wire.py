@@ -1,0 +1,74 @@
+"""How the calls of `Service` look on the wire. The client and the server both go by this."""
+
+import struct
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tensorhold.model import errors
+from tensorhold.model.limits import MAX_MANIFEST_BYTES, check_limit
+from tensorhold.model.manifest import Layout
+from tensorhold.model.service import NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
+from tensorhold.model.streams import Reader, fill, scratch
+from tensorhold.model.versions import Draft, Ref, Version
+
+ROUTE = "/v1/calls"
+MEDIA_TYPE = "application/vnd.tensorhold.call"
+PROBLEM_MEDIA_TYPE = "application/problem+json"
+_LENGTH = struct.Struct("<Q")
+
+
+class Call(NamedTuple):
+    arguments: Any
+    result: Any
+
+
+CALLS = {
+    "begin": Call(tuple[Draft], Upload),
+    "offer": Call(tuple[Upload, list[bytes]], Reuse),
+    "put_pack": Call(tuple[Upload, Layout], Receipt),  # the pack follows the arguments
+    "finish": Call(tuple[Upload, bytes], Version),
+    "abort": Call(tuple[Upload], None),
+    "put_small": Call(tuple[Draft, bytes, bytes], Version),
+    "open": Call(tuple[Ref, bool], Opened),
+    "read": Call(tuple[str, str, Ranges], None),  # the answer is the bytes themselves
+    "report_damage": Call(tuple[str, str], None),
+    "names": Call(tuple[str, str, int], NamePage),
+    "versions": Call(tuple[str, int, int], VersionPage),
+    "delete": Call(tuple[Ref, bool], list[int]),
+}
+
+
+def encode_arguments(arguments: tuple[object, ...]) -> bytes:
+    encoded = msgspec.msgpack.encode(arguments)
+    check_limit("bytes in a manifest", len(encoded), MAX_MANIFEST_BYTES)
+    return _LENGTH.pack(len(encoded)) + encoded
+
+
+def read_arguments(call: str, body: Reader) -> tuple[Any, ...]:
+    def take(count: int) -> memoryview:
+        data = scratch(count)
+        if fill(body, data) < count:
+            raise errors.InvalidDataError(f"the arguments of {call} are cut off")
+        return data
+
+    (length,) = _LENGTH.unpack(take(_LENGTH.size))
+    check_limit("bytes of arguments", length, MAX_MANIFEST_BYTES)
+    try:
+        arguments: tuple[Any, ...] = msgspec.msgpack.decode(take(length), type=CALLS[call].arguments)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise errors.InvalidDataError(f"the arguments of {call} are malformed: {error}") from None
+    return arguments
+
+
+class Problem(msgspec.Struct):
+    """An error as an RFC 9457 document."""
+
+    title: str
+    status: int
+    detail: str
+    code: str
+    type: str = "about:blank"
+
+    def error(self) -> errors.Error:
+        return errors.BY_CODE.get(self.code, errors.Error)(self.detail)

@@ -1,0 +1,1 @@
+"""The Tensorhold server: a store, and the interfaces to it."""

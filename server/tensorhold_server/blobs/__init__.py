@@ -1,0 +1,50 @@
+"""Where bytes are kept: immutable blobs under keys of the form FOLDER/ID."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from tensorhold.model.streams import ChunkReader, Reader, scratch
+
+PACKS, MANIFESTS, COMMITS, TOMBSTONES = FOLDERS = ("packs", "manifests", "commits", "tombstones")
+
+
+class Blob(Protocol):
+    size: int
+    descriptor: int | None
+    """A file descriptor for `sendfile`, if the blob has one."""
+
+    def read_at(self, offset: int, into: memoryview) -> int:
+        """Fill `into`, or as much of it as the blob has. Returns how much."""
+
+
+class Blobs(ABC):
+    @abstractmethod
+    def write(self, key: str, size: int, data: Reader, *, essential: bool = False) -> None:
+        """Store `size` bytes durably, whole or not at all. A key is never given different contents.
+
+        An essential blob may use the last of the space, so that a full store can still delete.
+        """
+
+    @abstractmethod
+    def open(self, key: str) -> AbstractContextManager[Blob]:
+        """Raises NotFoundError if there is no such blob."""
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """Remove blobs durably. Those that are absent are passed over."""
+
+    @abstractmethod
+    def ids(self, folder: str) -> set[str]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def write_bytes(self, key: str, data: bytes, *, essential: bool = False) -> None:
+        self.write(key, len(data), ChunkReader([data]), essential=essential)
+
+    def read_bytes(self, key: str) -> bytes:
+        with self.open(key) as blob:
+            data = scratch(blob.size)
+            return bytes(data[: blob.read_at(0, data)])

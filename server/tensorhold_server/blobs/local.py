@@ -1,0 +1,184 @@
+"""Blobs as files in a local folder."""
+
+import contextlib
+import errno
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from tensorhold.model.errors import Error, InvalidDataError, NoSpaceError, NotFoundError, UnavailableError
+from tensorhold.model.limits import MIB, SMALL_BYTES
+from tensorhold.model.streams import Reader, fill, scratch
+from tensorhold.model.versions import fresh_id
+from tensorhold_server.blobs import FOLDERS, Blob, Blobs
+from tensorhold_server.blobs.aligned import ALIGNMENT, BufferPool, aligned
+
+_UNFINISHED = "unfinished"
+_BUFFERS = 24
+_RESERVE_BYTES = 64 * MIB
+"""Space that is left to the catalog and the marks, or a twentieth of a smaller disk."""
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    """Make a private folder and its parents, durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync_folder(path.parent)
+
+
+@contextlib.contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise NoSpaceError(f"the server's disk is full: {error.strerror}") from error
+        raise UnavailableError(f"the server's disk failed: {error.strerror}") from error
+
+
+def _write_all(descriptor: int, data: memoryview) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def _take(data: Reader, into: memoryview) -> memoryview:
+    if fill(data, into) < len(into):
+        raise InvalidDataError("the data is shorter than its declared size")
+    return into
+
+
+class _File:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor: int | None = descriptor
+        self.size = os.fstat(descriptor).st_size
+        self._descriptor = descriptor
+
+    def read_at(self, offset: int, into: memoryview) -> int:
+        with _disk_errors():
+            done = 0
+            while done < len(into) and (count := os.preadv(self._descriptor, [into[done:]], offset + done)):
+                done += count
+            return done
+
+
+class LocalBlobs(Blobs):
+    """The caller must have the folder to itself: unfinished files in it are removed."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        for folder in (*FOLDERS, _UNFINISHED):
+            make_folder(root / folder)
+        for leftover in (root / _UNFINISHED).iterdir():
+            leftover.unlink()
+        self._folders = {folder: os.open(root / folder, os.O_RDONLY | os.O_DIRECTORY) for folder in FOLDERS}
+        self._direct_flag = self._probe_direct_io()
+        self._buffers = BufferPool(_BUFFERS)
+        self._writers = ThreadPoolExecutor(_BUFFERS, thread_name_prefix="disk")
+
+    def _probe_direct_io(self) -> int:
+        path, flag = self._root / _UNFINISHED / fresh_id(), getattr(os, "O_DIRECT", 0)
+        try:
+            with open(os.open(path, _CREATE | flag, 0o600), "wb", buffering=0) as file:
+                file.write(aligned(ALIGNMENT))
+        except OSError:
+            return 0
+        finally:
+            path.unlink(missing_ok=True)
+        return flag
+
+    def write(self, key: str, size: int, data: Reader, *, essential: bool = False) -> None:
+        temporary, large = f"{self._root}/{_UNFINISHED}/{fresh_id()}", size > 2 * SMALL_BYTES
+        with _disk_errors():
+            if not essential:
+                self._require_space(size)
+            try:
+                descriptor = os.open(temporary, _CREATE | (self._direct_flag if large else 0), 0o600)
+                try:
+                    if large:
+                        self._write_large(descriptor, size, data)
+                    else:
+                        _write_all(descriptor, _take(data, scratch(size)))
+                    # A failed sync is never repeated: the second would succeed without the data.
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+                os.rename(temporary, f"{self._root}/{key}")
+            except BaseException:
+                Path(temporary).unlink(missing_ok=True)
+                raise
+            os.fsync(self._folders[key.partition("/")[0]])
+
+    def _write_large(self, descriptor: int, size: int, data: Reader) -> None:
+        """Fill one buffer while the other is on its way to the disk."""
+        with self._buffers.borrow() as first, self._buffers.borrow() as second:
+            buffers, remaining = itertools.cycle((first, second)), size
+            writing: Future[None] | None = None
+            try:
+                while remaining:
+                    buffer = next(buffers)
+                    count = len(_take(data, buffer[:remaining]))
+                    remaining -= count
+                    # Direct I/O writes whole pages, and the rest of this one is from another upload.
+                    padded = count + -count % ALIGNMENT
+                    buffer[count:padded] = bytes(padded - count)
+                    if writing:
+                        writing.result()
+                    self._require_space(padded)
+                    writing = self._writers.submit(_write_all, descriptor, buffer[:padded])
+            finally:
+                wait([writing] if writing else [])
+            if writing:
+                writing.result()
+        if size % ALIGNMENT:
+            os.ftruncate(descriptor, size)
+
+    def _require_space(self, size: int) -> None:
+        disk = os.fstatvfs(self._folders[FOLDERS[0]])
+        reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 20)
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < size + reserve:
+            raise NoSpaceError("the server's disk is full; delete some versions or give it more space")
+
+    @contextlib.contextmanager
+    def open(self, key: str) -> Iterator[Blob]:
+        with _disk_errors():
+            try:
+                descriptor = os.open(f"{self._root}/{key}", os.O_RDONLY)
+            except FileNotFoundError:
+                raise NotFoundError(f"{key} is missing from storage") from None
+        try:
+            yield _File(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        with _disk_errors():
+            folders = set()
+            for key in keys:
+                (self._root / key).unlink(missing_ok=True)
+                folders.add(key.partition("/")[0])
+            for folder in folders:
+                os.fsync(self._folders[folder])
+
+    def ids(self, folder: str) -> set[str]:
+        with _disk_errors():
+            # File managers and backup tools leave files of their own.
+            return {name for name in os.listdir(self._root / folder) if len(name) == 32 and name.isalnum()}
+
+    def close(self) -> None:
+        self._writers.shutdown()
+        for descriptor in self._folders.values():
+            os.close(descriptor)

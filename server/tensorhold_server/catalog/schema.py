@@ -1,0 +1,76 @@
+"""The tables as they are now. Each change to them needs a migration."""
+
+from enum import IntEnum
+
+from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, MetaData, SmallInteger, Table, Text
+
+
+class VersionState(IntEnum):
+    LIVE = 0
+    DELETED = 1
+    """Gone from listings, and still readable by its id."""
+    RELEASED = 2
+    """It holds no blobs. The row stays a while, so that a late retry of its commit is recognized."""
+
+
+class BlobState(IntEnum):
+    WRITING = 0
+    STORED = 1
+    DOOMED = 2
+
+
+metadata = MetaData()
+
+names = Table(
+    "names",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("last_number", BigInteger, nullable=False),
+)
+
+versions = Table(
+    "versions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("number", BigInteger, nullable=False),
+    Column("step", BigInteger),
+    Column("metrics", LargeBinary, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("nbytes", BigInteger, nullable=False),
+    Column("tensor_count", BigInteger, nullable=False),
+    Column("manifest", Text, nullable=False),
+    Column("holder", Text, nullable=False),
+    Column("state", SmallInteger, nullable=False),
+    Column("expires", Double),  # when it moves on to its next state
+    Index("versions_by_number", "name", "state", "number"),
+    Index("versions_by_step", "name", "state", "step", "number"),
+    Index("versions_by_expiry", "state", "expires"),
+)
+
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("draft", LargeBinary, nullable=False),
+    Column("expires", Double, nullable=False),
+)
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("state", SmallInteger, nullable=False),
+    Column("fingerprint", LargeBinary),  # of a pack's index, as the pack arrived
+    Column("verified", Double),
+    Index("blobs_by_state", "state"),
+)
+
+# A holder is an upload's id, which its version inherits.
+holds = Table(
+    "holds",
+    metadata,
+    Column("holder", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Index("holds_by_key", "key"),
+)

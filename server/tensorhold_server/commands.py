@@ -1,0 +1,82 @@
+"""The server's commands. They import it only when run: the bare client lacks its packages."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorhold.model.errors import Error
+from tensorhold_server.settings import Settings
+
+_DEFAULTS = Settings()
+
+
+def _option(variable: str, text: str, **limits: Any) -> Any:
+    return typer.Option(envvar=f"TENSORHOLD_{variable}", help=text, **limits)
+
+
+def _seconds(variable: str, text: str) -> Any:
+    return _option(variable, text, min=0.01, max=1e9, metavar="SECONDS")
+
+
+Data = Annotated[Path, _option("DATA", "The folder that holds the store.", file_okay=False)]
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Error(f"{error.name} is missing; install Tensorhold with its extra [server]") from None
+    except OSError as error:
+        raise error if isinstance(error, Error) else Error(str(error)) from None
+
+
+def serve(
+    data: Data = _DEFAULTS.data,
+    host: Annotated[str, _option("HOST", "The address to listen on.")] = _DEFAULTS.host,
+    http_port: Annotated[int, _option("HTTP_PORT", "0 takes a free one.", min=0, max=65535)] = (
+        _DEFAULTS.http_port
+    ),
+    read_grace: Annotated[
+        float, _seconds("READ_GRACE", "How long a deleted version stays for those who are reading it.")
+    ] = _DEFAULTS.read_grace,
+    upload_expiry: Annotated[
+        float, _seconds("UPLOAD_EXPIRY", "How long an unfinished upload waits for its client.")
+    ] = _DEFAULTS.upload_expiry,
+    idle_timeout: Annotated[
+        float, _seconds("IDLE_TIMEOUT", "How long a request may make no progress.")
+    ] = _DEFAULTS.idle_timeout,
+) -> None:
+    """Run the server until it gets SIGTERM or Ctrl-C.
+
+    Its token is TENSORHOLD_ADMIN_TOKEN, or else one that it makes and keeps in the data folder.
+    """
+    token = os.environ.get("TENSORHOLD_ADMIN_TOKEN", "").strip() or None
+    folder = data.expanduser().resolve()
+    with _explained():
+        from tensorhold_server import serving
+
+        serving.serve(Settings(folder, host, http_port, token, read_grace, upload_expiry, idle_timeout))
+
+
+def fsck(
+    data: Data = _DEFAULTS.data,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="First replace the catalog with one made from storage alone.")
+    ] = False,
+) -> None:
+    """Check every stored byte and name the damaged versions. Stop the server first."""
+    with _explained():
+        from tensorhold_server.store.fsck import fsck
+
+        faults = 0
+        for fault in fsck(Settings(data.expanduser().resolve()), rebuild=rebuild):
+            print(fault)
+            faults += 1
+    if faults:
+        raise Error(f"damaged versions: {faults}")
+    print("Every version is intact.")

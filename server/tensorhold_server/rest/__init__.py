@@ -1,0 +1,1 @@
+"""The HTTP interface: thin adapters on the store."""

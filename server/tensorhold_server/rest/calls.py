@@ -1,0 +1,39 @@
+"""The calls of `Service`, as the Python client makes them."""
+
+import functools
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tensorhold.model.errors import Error, InvalidDataError
+from tensorhold.model.streams import scratch
+from tensorhold.transports import wire
+from tensorhold_server.rest.exchange import Exchange, Threaded, Workers
+from tensorhold_server.store import Store
+
+
+def call_route(store: Store, workers: Workers) -> Route:
+    def handle(call: str, exchange: Exchange) -> Response | None:
+        arguments = wire.read_arguments(call, exchange.body)
+        if call == "put_pack":
+            arguments += (exchange.body,)
+        elif exchange.body.readinto(scratch(1)):
+            raise InvalidDataError(f"the body is longer than the arguments of {call}")
+        if call != "read":
+            return Response(
+                msgspec.msgpack.encode(getattr(store, call)(*arguments)), media_type=wire.MEDIA_TYPE
+            )
+        with store.read(*arguments) as reader:
+            channel = exchange.respond(sum(stop - start for start, stop in reader.ranges), {})
+            channel.write_ranges(reader, reader.blob.descriptor, reader.ranges)
+        return None
+
+    async def endpoint(request: Request) -> Response:
+        call = request.path_params["call"]
+        if call not in wire.CALLS:
+            raise Error(f"this server has no call {call!r}; it is older than the client")
+        return Threaded(workers, functools.partial(handle, call), streams=call == "read")
+
+    return Route(f"{wire.ROUTE}/{{call}}", endpoint, methods=["POST"], include_in_schema=False)

@@ -1,0 +1,167 @@
+"""How a worker thread reads a request's body and writes its response."""
+
+import asyncio
+import concurrent.futures
+import os
+import select
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from starlette.types import Receive, Send
+
+from tensorhold.model.errors import DeadlineError, InvalidDataError, UnavailableError
+from tensorhold.model.limits import BLOCK_BYTES
+from tensorhold.model.service import Ranges
+from tensorhold.model.streams import Chunk, ChunkReader, Reader, scratch
+
+T = TypeVar("T")
+
+_CHECK_SECONDS = 0.5
+_STOPPING_IDLE_SECONDS = 1.0
+
+
+@dataclass
+class Patience:
+    """How long a client may be silent. It runs out fast once the server is stopping."""
+
+    idle_seconds: float
+    stopping: bool = False
+    stopped: bool = False
+
+    def check(self, silent_since: float) -> None:
+        silence = time.monotonic() - silent_since
+        if self.stopped or (self.stopping and silence > _STOPPING_IDLE_SECONDS):
+            raise UnavailableError("the server is stopping")
+        if silence > self.idle_seconds:
+            raise DeadlineError(f"the client made no progress for {self.idle_seconds:g} s")
+
+
+def cut_off() -> InvalidDataError:
+    return InvalidDataError("the request's body is cut off")
+
+
+class Channel(ABC):
+    @abstractmethod
+    def readinto(self, into: memoryview, /) -> int:
+        """Read from the request's body. It raises if the body ends before it should."""
+
+    @abstractmethod
+    def write(self, chunk: Chunk) -> None:
+        """Write to the response's body. The chunk's memory may be reused afterwards."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the handler is done."""
+
+    def write_ranges(self, reader: Reader, descriptor: int | None, ranges: Ranges) -> None:
+        """Write what `reader` gives, which are these ranges of the file, if there is one."""
+        staging = scratch(BLOCK_BYTES)
+        while count := reader.readinto(staging):
+            self.write(staging[:count])
+
+
+class SocketChannel(Channel):
+    """A lent socket. `start` is what the loop had read of the body, and `length` the whole body's."""
+
+    def __init__(self, connection: socket.socket, start: bytes, length: int, patience: Patience) -> None:
+        self._socket = connection
+        self._start = ChunkReader([start])
+        self._patience = patience
+        self.unread = length - len(start)
+
+    def readinto(self, into: memoryview, /) -> int:
+        if (count := self._start.readinto(into)) or not (self.unread and into):
+            return count
+        count = self._when_ready(select.POLLIN, self._socket.recv_into, into[: self.unread])
+        if not count:
+            raise cut_off()
+        self.unread -= count
+        return count
+
+    def write(self, chunk: Chunk) -> None:
+        rest = memoryview(chunk)
+        while rest:
+            rest = rest[self._when_ready(select.POLLOUT, self._socket.send, rest) :]
+
+    def write_ranges(self, reader: Reader, descriptor: int | None, ranges: Ranges) -> None:
+        # Only files go by sendfile: the kernel keeps reading from the pages after the call has returned.
+        if descriptor is None:
+            return super().write_ranges(reader, descriptor, ranges)
+        for start, stop in ranges:
+            while start < stop:
+                arguments = (self._socket.fileno(), descriptor, start, stop - start)
+                if not (count := self._when_ready(select.POLLOUT, os.sendfile, *arguments)):
+                    raise UnavailableError("a pack became shorter while it was read")
+                start += count
+        return None
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _when_ready(self, event: int, move: Callable[..., int], *arguments: object) -> int:
+        since = time.monotonic()
+        while True:
+            self._patience.check(since)
+            try:
+                return move(*arguments)
+            except BlockingIOError:
+                poll = select.poll()
+                poll.register(self._socket, event)
+                poll.poll(_CHECK_SECONDS * 1000)
+            except OSError as error:
+                raise UnavailableError(f"the transfer broke off: {error.strerror}") from error
+
+
+class LoopChannel(Channel):
+    """Plain ASGI, for chunked bodies, TLS and pipelined requests. `body` is the whole, if it is here."""
+
+    def __init__(self, receive: Receive, send: Send, patience: Patience, body: bytes | None = None) -> None:
+        self._receive, self._send = receive, send
+        self._patience = patience
+        self._loop = asyncio.get_running_loop()
+        self._received = ChunkReader([body or b""])
+        self._more = body is None
+        self._last_progress = 0.0
+
+    def readinto(self, into: memoryview, /) -> int:
+        while not (count := self._received.readinto(into)) and self._more and into:
+            self._received = ChunkReader(self.on_loop(self._receive_some(min(len(into), BLOCK_BYTES))))
+        return count
+
+    def write(self, chunk: Chunk) -> None:
+        # The transport keeps what it cannot send at once, so it needs a copy.
+        self.on_loop(self._send_body(bytes(chunk)))
+
+    def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        self._last_progress = time.monotonic()
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            while True:
+                self._patience.check(self._last_progress)
+                if concurrent.futures.wait([future], _CHECK_SECONDS).done:
+                    return future.result()
+        finally:
+            future.cancel()
+
+    async def _receive_some(self, wanted: int) -> list[bytes]:
+        chunks = []
+        while wanted > 0 and self._more:
+            chunk, self._more = await receive_chunk(self._receive)
+            self._last_progress = time.monotonic()
+            chunks.append(chunk)
+            wanted -= len(chunk)
+        return chunks
+
+    async def _send_body(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+async def receive_chunk(receive: Receive) -> tuple[bytes, bool]:
+    """The next part of a request's body, and whether more follows."""
+    message = await receive()
+    if message["type"] != "http.request":
+        raise cut_off()
+    return message["body"], message["more_body"]

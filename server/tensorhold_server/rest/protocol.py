@@ -1,0 +1,147 @@
+"""uvicorn's HTTP protocol, taught to lend a request's socket to a worker thread.
+
+Through ASGI each byte is copied three times on the event loop. A thread with the socket receives into the
+disk's buffer and sends with `sendfile`. Every use of uvicorn's internals is in this module.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+
+import httptools
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tensorhold.model.limits import KIB
+
+_EXTENSION = "tensorhold.link"
+_MAX_HEAD_BYTES = 64 * KIB
+_LINGER_SECONDS = 2
+
+
+class LendingProtocol(HttpToolsProtocol):
+    """It also bounds the time and size of a request's head, which uvicorn does not."""
+
+    _head_timer: asyncio.TimerHandle | None = None
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_arrived()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self._await_head()
+        super().data_received(data)
+        if self._head_timer:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response("The request's headers are too long.")
+
+    def on_headers_complete(self) -> None:
+        self._head_arrived()
+        super().on_headers_complete()
+        self.cycle.scope["extensions"] = {_EXTENSION: {"link": Link(self)}}
+
+    def _await_head(self) -> None:
+        if self._head_timer is None:
+            self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _head_arrived(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+        self._head_timer, self._head_bytes = None, 0
+
+
+class Link:
+    """One request's hold on its connection. Use it on the event loop only."""
+
+    def __init__(self, protocol: LendingProtocol) -> None:
+        self._protocol = protocol
+        # The protocol's current cycle moves on as soon as a pipelined request arrives.
+        self._cycle = protocol.cycle
+        self._transport = protocol.transport
+
+    @staticmethod
+    def of(scope: Scope) -> "Link":
+        link: Link = scope["extensions"][_EXTENSION]["link"]
+        return link
+
+    @property
+    def body_pending(self) -> bool:
+        """Whether some of the request's body has not reached the server yet."""
+        return self._cycle.more_body
+
+    @property
+    def can_lend(self) -> bool:
+        protocol = self._protocol
+        alone = protocol.cycle is self._cycle and not protocol.pipeline
+        return alone and protocol.scheme == "http" and not self._transport.is_closing()
+
+    def _duplicate_socket(self) -> socket.socket:
+        original = self._transport.get_extra_info("socket")
+        duplicate = socket.fromfd(original.fileno(), original.family, socket.SOCK_STREAM)
+        duplicate.setblocking(False)
+        return duplicate
+
+    def lend(self) -> tuple[socket.socket, bytes]:
+        """Stop reading. Returns a socket for the borrower to close, and the body's start if it was read."""
+        cycle = self._cycle
+        self._protocol.flow.pause_reading()
+        if cycle.waiting_for_100_continue:
+            cycle.waiting_for_100_continue = False
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        start, cycle.body = bytes(cycle.body), bytearray()
+        return self._duplicate_socket(), start
+
+    def take_back(self, *, body_read: bool, response_sent: bool) -> None:
+        cycle, protocol = self._cycle, self._protocol
+        if response_sent:
+            cycle.expected_content_length = 0
+        if cycle.more_body and body_read:
+            # The old parser still waits for the bytes that went past it.
+            cycle.more_body = False
+            protocol.parser = httptools.HttpRequestParser(protocol)
+        elif cycle.more_body:
+            cycle.keep_alive = False  # the rest of the body must not run as a request
+
+    async def flush(self) -> None:
+        """Wait until all that went through the loop has left, so that the borrower's bytes follow it."""
+        while not self._transport.is_closing() and self._transport.get_write_buffer_size():
+            await asyncio.sleep(0.001)
+
+    def cut(self) -> None:
+        """End the connection in mid-response, which is the only way left to tell the client of a failure."""
+        self._cycle.disconnected = True
+        self._transport.abort()
+
+    @contextlib.contextmanager
+    def closing_gently(self) -> Iterator[None]:
+        """Close after the response sent inside, discarding the rest of the body for a moment.
+
+        A plain close would reset the connection, and many clients would then never read the response.
+        """
+        self._cycle.keep_alive = False
+        duplicate = self._duplicate_socket() if self.can_lend else None
+        try:
+            yield
+        finally:
+            if duplicate:
+                task = self._protocol.loop.create_task(self._linger(duplicate))
+                self._protocol.tasks.add(task)
+                task.add_done_callback(self._protocol.tasks.discard)
+
+    async def _linger(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while self._protocol in self._protocol.connections:
+                    await asyncio.sleep(0.001)
+                connection.shutdown(socket.SHUT_WR)
+                sink = bytearray(256 * KIB)
+                while await self._protocol.loop.sock_recv_into(connection, sink):
+                    await asyncio.sleep(0)

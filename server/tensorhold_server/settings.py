@@ -1,0 +1,20 @@
+"""What an operator can set."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path = field(default_factory=lambda: platformdirs.user_data_path("tensorhold"))
+    host: str = "127.0.0.1"
+    http_port: int = 7470
+    admin_token: str | None = field(default=None, repr=False)
+    read_grace: float = 60
+    """For how many seconds after its deletion, or its last read, a deleted version can still be read."""
+    upload_expiry: float = 900
+    """After how many silent seconds an unfinished upload is reclaimed."""
+    idle_timeout: float = 60
+    """For how many seconds a request may make no progress."""

@@ -1,0 +1,41 @@
+"""What this process is working on, so that collection leaves it alone."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+
+class Activity:
+    """Uploads, versions and blobs by id. Noting one here is what spares a read a write to the catalog."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._busy: Counter[str] = Counter()
+        self._last_seen: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def on(self, *ids: str) -> Iterator[None]:
+        with self._lock:
+            self._busy.update(ids)
+        try:
+            yield
+        finally:
+            with self._lock:
+                for each in ids:
+                    self._last_seen[each] = time.time()
+                    self._busy[each] -= 1
+                    if not self._busy[each]:
+                        del self._busy[each]
+
+    def is_busy(self, subject: str) -> bool:
+        return subject in self._busy
+
+    def last_seen(self, subject: str) -> float:
+        with self._lock:
+            return time.time() if subject in self._busy else self._last_seen.get(subject, 0)
+
+    def forget_before(self, moment: float) -> None:
+        with self._lock:
+            self._last_seen = {subject: seen for subject, seen in self._last_seen.items() if seen >= moment}

@@ -1,0 +1,105 @@
+"""Reclaiming deleted versions and abandoned uploads.
+
+Blobs are doomed in a transaction, and only doomed blobs are deleted. A blob that the catalog does not
+know is never touched.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from tensorhold_server.catalog import holdings, uploads, versions
+from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.store import marks
+from tensorhold_server.store.parts import Parts, log
+
+REMEMBER_SECONDS = 3600
+"""For how long after its release a version's id still stops a retry from committing it again."""
+_BATCH = 200
+_MAX_PAUSE_SECONDS = 2.0
+
+
+def collect(parts: Parts, now: float) -> bool:
+    """Do one batch of each kind of work. Returns whether there may be more."""
+    if parts.disagreement:
+        return False
+    counts = [_delete_doomed(parts)]
+    if parts.marks_missing:
+        marks.mend(parts)
+    counts += [_expire_uploads(parts, now), _release_deleted(parts, now), _forget_released(parts, now)]
+    parts.activity.forget_before(now - max(parts.settings.read_grace, parts.settings.upload_expiry))
+    return any(counts)
+
+
+def _expire_uploads(parts: Parts, now: float) -> int:
+    with parts.catalog.reading() as db:
+        due = uploads.due(db, now, _BATCH)
+    if due:
+        with parts.catalog.writing() as db:
+            for upload_id in due:
+                if (until := parts.activity.last_seen(upload_id) + parts.settings.upload_expiry) > now:
+                    uploads.extend(db, until, upload_id)
+                elif uploads.remove(db, upload_id):
+                    holdings.release(db, upload_id)
+    return len(due)
+
+
+def _release_deleted(parts: Parts, now: float) -> int:
+    with parts.catalog.reading() as db:
+        due = versions.due(db, VersionState.DELETED, now, _BATCH)
+    if due:
+        with parts.catalog.writing() as db:
+            for record in due:
+                if (until := parts.activity.last_seen(record.id) + parts.settings.read_grace) > now:
+                    versions.move(db, [record.id], VersionState.DELETED, until)
+                else:
+                    versions.move(db, [record.id], VersionState.RELEASED, now + REMEMBER_SECONDS)
+                    holdings.release(db, record.holder)
+    return len(due)
+
+
+def _forget_released(parts: Parts, now: float) -> int:
+    with parts.catalog.reading() as db:
+        ids = [record.id for record in versions.due(db, VersionState.RELEASED, now, _BATCH)]
+    if ids:
+        marks.remove(parts.blobs, ids)
+        with parts.catalog.writing() as db:
+            versions.forget(db, ids)
+    return len(ids)
+
+
+def _delete_doomed(parts: Parts) -> int:
+    with parts.catalog.reading() as db:
+        # A blob that is still being written would appear after its deletion, and be unknown for ever.
+        keys = [key for key in holdings.doomed(db, _BATCH) if not parts.activity.is_busy(key)]
+    if keys:
+        parts.blobs.delete(keys)
+        with parts.catalog.writing() as db:
+            holdings.forget(db, keys)
+    return len(keys)
+
+
+@contextlib.contextmanager
+def collecting(parts: Parts) -> Iterator[None]:
+    stopping = threading.Event()
+    pause = min(_MAX_PAUSE_SECONDS, parts.settings.read_grace / 2, parts.settings.upload_expiry / 2)
+
+    def run() -> None:
+        while not stopping.is_set():
+            parts.garbage_waiting.wait(pause)
+            parts.garbage_waiting.clear()
+            try:
+                while not stopping.is_set() and collect(parts, time.time()):
+                    pass
+            except Exception:
+                log.exception("collection failed, and will be tried again")
+
+    thread = threading.Thread(target=run, name="collector")
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        parts.garbage_waiting.set()
+        thread.join()

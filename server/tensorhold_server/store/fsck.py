@@ -1,0 +1,96 @@
+"""Checking every stored byte, and rebuilding the catalog from storage. The server must be stopped."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError, some
+from tensorhold_server.blobs import COMMITS, TOMBSTONES
+from tensorhold_server.blobs.local import sync_folder
+from tensorhold_server.catalog import holdings, versions
+from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.catalog.versions import Record
+from tensorhold_server.settings import Settings
+from tensorhold_server.store import marks
+from tensorhold_server.store.folder import CATALOG_FILE, locked, open_parts
+from tensorhold_server.store.packs import damaged_records
+from tensorhold_server.store.parts import Parts, pack_key
+from tensorhold_server.store.recovery import find_disagreement
+
+_SQLITE_SUFFIXES = ("", "-wal", "-shm")
+
+
+def fsck(settings: Settings, *, rebuild: bool) -> Iterator[str]:
+    """Yields a line for each fault."""
+    if not (settings.data / COMMITS).is_dir():
+        raise NotFoundError(f"{settings.data} is not a Tensorhold data folder")
+    with locked(settings.data):
+        if rebuild:
+            _replace_catalog(settings)
+        with open_parts(settings) as parts:
+            parts.disagreement = find_disagreement(parts)
+            parts.require_agreement()
+            yield from _verify(parts)
+
+
+def _verify(parts: Parts) -> Iterator[str]:
+    with parts.catalog.reading() as db:
+        records = versions.all_live(db)
+    damage: dict[str, list[int]] = {}
+    for record in records:
+        try:
+            manifest = parts.manifest(record)
+        except (CorruptError, InvalidDataError) as error:
+            yield str(error)
+            continue
+        keys = []
+        for use in manifest.packs:
+            if use.index.id not in damage:
+                damage[use.index.id] = damaged_records(parts.blobs, use.index)
+            if damage[use.index.id]:
+                keys += manifest.keys_in(use, damage[use.index.id])
+        if keys:
+            yield f"{record.version.label} is damaged in {some(keys)}"
+    with parts.catalog.writing() as db:
+        for pack_id in [pack_id for pack_id, records in damage.items() if records]:
+            holdings.set_verified(db, pack_key(pack_id), None)
+
+
+def _replace_catalog(settings: Settings) -> None:
+    """Build a catalog beside the old one, which is then moved aside and not deleted."""
+    folder, fresh = settings.data, f"{CATALOG_FILE}.new"
+    for suffix in _SQLITE_SUFFIXES:
+        (folder / f"{fresh}{suffix}").unlink(missing_ok=True)
+    with open_parts(settings, fresh) as parts:
+        _fill_from_marks(parts)
+    old = f"{CATALOG_FILE}.before-{time.time_ns()}"
+    for suffix in _SQLITE_SUFFIXES:
+        if (path := folder / f"{CATALOG_FILE}{suffix}").exists():
+            os.rename(path, folder / f"{old}{suffix}")
+    sync_folder(folder)
+    os.rename(folder / fresh, folder / CATALOG_FILE)
+    sync_folder(folder)
+
+
+def _fill_from_marks(parts: Parts) -> None:
+    records: list[Record] = []
+    for version_id in parts.blobs.ids(COMMITS):
+        try:
+            records.append(marks.read_commit(parts.blobs, version_id))
+        except CorruptError as error:
+            raise CorruptError(f"{error}. Move that file away to rebuild without its version") from None
+    deleted, known = parts.blobs.ids(TOMBSTONES), set[str]()
+    with parts.catalog.writing() as db:
+        for record in sorted(records, key=lambda record: record.number):
+            versions.add(db, record)
+            blobs: dict[str, bytes | None] = {record.manifest: None}
+            # Without a manifest it was released already, or else the check that follows reports it.
+            with contextlib.suppress(CorruptError, InvalidDataError):
+                indexes = [use.index for use in parts.manifest(record).packs]
+                blobs |= {pack_key(index.id): index.fingerprint for index in indexes}
+            holdings.register(db, [key for key in blobs if key not in known])
+            holdings.hold(db, record.holder, blobs)
+            holdings.mark_stored(db, blobs, None)
+            known |= blobs.keys()
+        versions.move(db, deleted, VersionState.DELETED, 0)

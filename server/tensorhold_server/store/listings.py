@@ -1,0 +1,66 @@
+"""Listing names and versions, and deleting versions."""
+
+import time
+
+from sqlalchemy import Connection
+
+from tensorhold.model import keys
+from tensorhold.model.errors import InvalidDataError, NotFoundError
+from tensorhold.model.limits import MAX_INTEGER, MAX_PAGE
+from tensorhold.model.service import NamePage, VersionPage
+from tensorhold.model.versions import Ref
+from tensorhold_server.catalog import versions
+from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.store import marks
+from tensorhold_server.store.parts import Part, log
+
+_SUGGESTED_FROM = 500
+
+
+def not_found(db: Connection, ref: Ref) -> NotFoundError:
+    latest = versions.find(db, Ref(ref.name))
+    if latest is None:
+        hint = keys.suggestion(ref.name, versions.name_page(db, ref.name[:1], "", _SUGGESTED_FROM))
+        return NotFoundError(f"nothing is stored under the name {ref.name!r}{hint}")
+    wanted = f"version {ref.version}" if ref.step is None else f"version with step {ref.step}"
+    step = "" if latest.step is None else f", with step {latest.step}"
+    return NotFoundError(f"{ref.name!r} has no {wanted}; its latest is version {latest.number}{step}")
+
+
+def _check_page(limit: int, after: int = 0) -> None:
+    if not (0 < limit <= MAX_PAGE and 0 <= after <= MAX_INTEGER):
+        raise InvalidDataError(f"a page has from 1 to {MAX_PAGE:,} entries, and starts after 0 or a version")
+
+
+class Listings(Part):
+    def names(self, prefix: str, after: str, limit: int) -> NamePage:
+        _check_page(limit)
+        self.parts.require_agreement()
+        with self.parts.catalog.reading() as db:
+            found = list(versions.name_page(db, prefix, after, limit + 1))
+        return NamePage(found[:limit], found[limit - 1] if len(found) > limit else None)
+
+    def versions(self, name: str, after: int, limit: int) -> VersionPage:
+        _check_page(limit, after)
+        self.parts.require_agreement()
+        ref = Ref(name)
+        with self.parts.catalog.reading() as db:
+            found = [record.version for record in versions.page(db, name, after, limit + 1)]
+            if not found and not after:
+                raise not_found(db, ref)
+        return VersionPage(found[:limit], found[limit - 1].version if len(found) > limit else None)
+
+    def delete(self, ref: Ref, everything: bool) -> list[int]:
+        if everything == (ref.version is not None or ref.step is not None):
+            raise InvalidDataError("say what to delete with exactly one of version, step and all")
+        parts = self.parts
+        parts.require_agreement()
+        with parts.catalog.writing() as db:
+            records = versions.matching(db, ref)
+            if not records:
+                raise not_found(db, ref)
+            ids = [record.id for record in records]
+            versions.move(db, ids, VersionState.DELETED, time.time() + parts.settings.read_grace)
+        marks.leave(parts, deleted=ids)
+        log.info("deleted", name=ref.name, versions=len(records), last=records[-1].number)
+        return [record.number for record in records]

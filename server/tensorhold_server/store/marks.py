@@ -1,0 +1,54 @@
+"""Marks: a blob for each commit and each deletion, from which a lost catalog can be rebuilt."""
+
+from collections.abc import Iterable
+
+from tensorhold.model.checksums import seal, unseal
+from tensorhold.model.errors import Error
+from tensorhold_server.blobs import COMMITS, TOMBSTONES, Blobs
+from tensorhold_server.catalog import versions
+from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.catalog.versions import Record
+from tensorhold_server.store.parts import Parts, log
+
+
+def leave(parts: Parts, committed: Iterable[Record] = (), deleted: Iterable[str] = ()) -> None:
+    """Mark what the catalog has just done. That stands even if this fails, so a failure is mended later."""
+    try:
+        _write(parts.blobs, committed, deleted)
+    except Error as error:
+        parts.marks_missing = True
+        log.error("could not write a mark", error=str(error))
+
+
+def _write(blobs: Blobs, committed: Iterable[Record], deleted: Iterable[str]) -> None:
+    for record in committed:
+        blobs.write_bytes(f"{COMMITS}/{record.id}", seal(record), essential=True)
+    for version_id in deleted:
+        blobs.write_bytes(f"{TOMBSTONES}/{version_id}", b"", essential=True)
+
+
+def mend(parts: Parts) -> None:
+    """Write the marks that a crash or a failure left out."""
+    parts.marks_missing = False
+    try:
+        with parts.catalog.reading() as db:
+            states = versions.states(db)
+            # A released version may be halfway through having its marks removed.
+            holding = {version_id for version_id, state in states.items() if state != VersionState.RELEASED}
+            unmarked = [versions.by_id(db, version_id) for version_id in holding - parts.blobs.ids(COMMITS)]
+        deleted = {version_id for version_id, state in states.items() if state != VersionState.LIVE}
+        # Tombstones go first, so that no deleted version is ever marked as live.
+        _write(parts.blobs, (), deleted - parts.blobs.ids(TOMBSTONES))
+        _write(parts.blobs, filter(None, unmarked), ())
+    except Error:
+        parts.marks_missing = True
+        raise
+
+
+def read_commit(blobs: Blobs, version_id: str) -> Record:
+    return unseal(blobs.read_bytes(f"{COMMITS}/{version_id}"), Record, f"the mark {COMMITS}/{version_id}")
+
+
+def remove(blobs: Blobs, ids: list[str]) -> None:
+    for folder in (COMMITS, TOMBSTONES):  # in this order: a commit without its tombstone would be live
+        blobs.delete(f"{folder}/{version_id}" for version_id in ids)

@@ -1,0 +1,69 @@
+"""Writing a pack while hashing it, reading ranges of one, and checking one against its index."""
+
+from collections.abc import Iterable
+
+from tensorhold.model.checksums import BlockHasher
+from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
+from tensorhold.model.limits import BLOCK_BYTES
+from tensorhold.model.manifest import Layout, PackIndex
+from tensorhold.model.service import Ranges
+from tensorhold.model.streams import Chunk, Reader, as_reader, fill, scratch
+from tensorhold_server.blobs import Blob, Blobs
+from tensorhold_server.store.parts import pack_key
+
+
+class _HashingReader:
+    """Passes on exactly the bytes of a pack, and hashes each part while it is still in the cache."""
+
+    def __init__(self, data: Reader, layout: Layout) -> None:
+        self._data = data
+        self._size = layout.size
+        self.hasher = BlockHasher(layout.starts, layout.sizes)
+
+    def readinto(self, into: memoryview, /) -> int:
+        part = into[: min(BLOCK_BYTES, self._size - self.hasher.position)]
+        if fill(self._data, part) < len(part):
+            raise InvalidDataError(f"the pack is shorter than the {self._size:,} bytes of its layout")
+        self.hasher.feed(part)
+        if self.hasher.position == self._size and self._data.readinto(scratch(1)):
+            raise InvalidDataError(f"the pack is longer than the {self._size:,} bytes of its layout")
+        return len(part)
+
+
+def write_pack(blobs: Blobs, pack_id: str, layout: Layout, data: Iterable[Chunk] | Reader) -> PackIndex:
+    """Store a pack, and return its index with the checksums of what arrived."""
+    reader = _HashingReader(as_reader(data), layout)
+    blobs.write(pack_key(pack_id), layout.size, reader)
+    return PackIndex(pack_id, layout, reader.hasher.digests)
+
+
+class RangeReader:
+    """Ranges of a blob, back to back. Whoever can use the blob's descriptor may send them from there."""
+
+    def __init__(self, blob: Blob, ranges: Ranges) -> None:
+        if any(stop > blob.size for _, stop in ranges):
+            raise CorruptError(f"its pack has only {blob.size:,} bytes")
+        self.blob = blob
+        self.ranges = ranges
+        self._pending = iter(ranges)
+        self._position = self._stop = 0
+
+    def readinto(self, into: memoryview, /) -> int:
+        if self._position == self._stop:
+            self._position, self._stop = next(self._pending, (0, 0))
+        count = self.blob.read_at(self._position, into[: self._stop - self._position])
+        self._position += count
+        return count
+
+
+def damaged_records(blobs: Blobs, index: PackIndex) -> list[int]:
+    """Read a whole pack, and return the records that do not match the index."""
+    layout = index.layout
+    hasher, staging = BlockHasher(layout.starts, layout.sizes), scratch(BLOCK_BYTES)
+    try:
+        with blobs.open(pack_key(index.id)) as blob:
+            while count := blob.read_at(hasher.position, staging):
+                hasher.feed(staging[:count])
+    except NotFoundError:
+        pass
+    return index.differing_records(hasher.digests)

@@ -1,0 +1,54 @@
+"""What every part of the store works with."""
+
+import threading
+from dataclasses import dataclass, field
+
+import structlog
+
+from tensorhold.model.checksums import unseal
+from tensorhold.model.errors import ConflictError, CorruptError, NotFoundError
+from tensorhold.model.manifest import Manifest
+from tensorhold_server.blobs import PACKS, Blobs
+from tensorhold_server.catalog.database import Catalog
+from tensorhold_server.catalog.versions import Record
+from tensorhold_server.settings import Settings
+from tensorhold_server.store.activity import Activity
+
+log = structlog.get_logger()
+
+
+def pack_key(pack_id: str) -> str:
+    return f"{PACKS}/{pack_id}"
+
+
+@dataclass
+class Parts:
+    settings: Settings
+    catalog: Catalog
+    blobs: Blobs
+    activity: Activity = field(default_factory=Activity)
+    garbage_waiting: threading.Event = field(default_factory=threading.Event)
+    marks_missing: bool = False
+    disagreement: str | None = None
+    """How the catalog and storage differ, if they do. Nothing is then written or collected."""
+
+    def require_agreement(self) -> None:
+        if self.disagreement:
+            raise ConflictError(
+                f"the catalog is lost, old or another store's: {self.disagreement}. "
+                "Stop the server and run `tensorhold fsck --rebuild`"
+            )
+
+    def sealed_manifest(self, record: Record) -> bytes:
+        try:
+            return self.blobs.read_bytes(record.manifest)
+        except NotFoundError as error:
+            raise CorruptError(f"{record.version.label} is damaged: {error}") from None
+
+    def manifest(self, record: Record) -> Manifest:
+        return unseal(self.sealed_manifest(record), Manifest, f"the manifest of {record.version.label}")
+
+
+class Part:
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts

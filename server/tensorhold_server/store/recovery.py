@@ -1,0 +1,47 @@
+"""What a store does at start, before it serves."""
+
+import time
+
+from tensorhold.model.errors import NoSpaceError, NotFoundError
+from tensorhold_server.blobs import COMMITS, TOMBSTONES
+from tensorhold_server.catalog import uploads, versions
+from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.store import marks
+from tensorhold_server.store.parts import Parts, log
+
+
+def recover(parts: Parts) -> None:
+    parts.disagreement = find_disagreement(parts)
+    if parts.disagreement:
+        log.error(
+            "the catalog does not match storage; run `tensorhold fsck --rebuild`", why=parts.disagreement
+        )
+        return
+    try:
+        marks.mend(parts)
+        # Clients that rode out the restart carry on, so the time spent down is not held against them.
+        with parts.catalog.writing() as db:
+            uploads.extend(db, time.time() + parts.settings.upload_expiry)
+            versions.extend_grace(db, time.time() + parts.settings.read_grace)
+    except NoSpaceError as error:
+        log.error("serving from a full disk", error=str(error))
+
+
+def find_disagreement(parts: Parts) -> str | None:
+    """Marks follow the catalog, so storage may be a step behind it but is never ahead."""
+    committed, deleted = parts.blobs.ids(COMMITS), parts.blobs.ids(TOMBSTONES)
+    with parts.catalog.reading() as db:
+        states = versions.states(db)
+        live = {version_id for version_id, state in states.items() if state == VersionState.LIVE}
+        unmarked = [versions.by_id(db, version_id) for version_id in live - committed]
+    if unknown := committed - states.keys():
+        return f"storage has {len(unknown):,} versions that the catalog does not know"
+    if revived := live & deleted:
+        return f"the catalog lists {len(revived):,} versions that were deleted"
+    for record in filter(None, unmarked):
+        try:
+            with parts.blobs.open(record.manifest):
+                continue
+        except NotFoundError:
+            return f"the catalog lists {record.version.label}, of which storage knows nothing"
+    return None

@@ -1,0 +1,82 @@
+"""Which offered pieces the name's latest version already has.
+
+Checksums guard against accidents, not forgers, so pieces are never shared between names.
+"""
+
+import time
+
+import numpy as np
+
+from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
+from tensorhold.model.manifest import PackIndex, to_column
+from tensorhold.model.service import NEW, SCATTERED, Reuse, Upload
+from tensorhold.model.versions import Ref
+from tensorhold_server.catalog import holdings, uploads, versions
+from tensorhold_server.store.packs import damaged_records
+from tensorhold_server.store.parts import Parts, log, pack_key
+
+_TRUST_SECONDS = 24 * 3600
+"""A pack that was last verified longer ago is verified before it is reused."""
+
+
+def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
+    homes, records = np.full(len(pieces), NEW), np.zeros(len(pieces), np.int64)
+    with parts.catalog.reading() as db:
+        base = versions.find(db, Ref(uploads.draft_of(db, upload).name))
+    try:
+        indexes = [use.index for use in parts.manifest(base).packs] if base else []
+    except (CorruptError, InvalidDataError) as error:
+        log.error("cannot reuse a damaged version", error=str(error))
+        indexes = []
+
+    unplaced = set(pieces)
+    candidates: list[tuple[PackIndex, dict[bytes, int]]] = []
+    scattered: set[bytes] = set()
+    for index in indexes:
+        digests = index.record_digests()
+        if unplaced.isdisjoint(digests):
+            continue
+        wanted = [record for record, digest in enumerate(digests) if digest in unplaced]
+        found = {digests[record]: record for record in wanted}
+        # Holding a pack for less than half of it would let waste pile up.
+        if 2 * index.layout.sizes[wanted].sum() >= index.layout.sizes.sum():
+            candidates.append((index, found))
+            unplaced -= found.keys()
+        else:
+            scattered |= found.keys()
+
+    usable = _hold_intact(parts, upload, base.holder, [index for index, _ in candidates]) if base else set()
+    chosen = [(index, found) for index, found in candidates if index.id in usable]
+    places = dict.fromkeys(scattered, (SCATTERED, 0))
+    for home, (_, found) in enumerate(chosen):
+        places.update({digest: (home, record) for digest, record in found.items()})
+    if places:
+        homes, records = np.array([places.get(piece, (NEW, 0)) for piece in pieces]).T
+    return Reuse([index for index, _ in chosen], to_column(homes), to_column(records))
+
+
+def _hold_intact(parts: Parts, upload: Upload, base_holder: str, indexes: list[PackIndex]) -> set[str]:
+    """Hold these packs for the upload, and return the ids of those that can be trusted."""
+    if not indexes:
+        return set()
+    with parts.catalog.writing() as db:
+        uploads.draft_of(db, upload)
+        available, held = holdings.held_by(db, base_holder), holdings.held_by(db, upload.id)
+        indexes = [index for index in indexes if pack_key(index.id) in available]
+        holdings.hold(db, upload.id, {pack_key(index.id) for index in indexes} - held.keys())
+    return {index.id for index in indexes if _is_intact(parts, index, available[pack_key(index.id)].verified)}
+
+
+def _is_intact(parts: Parts, index: PackIndex, verified: float | None) -> bool:
+    if verified is not None and time.time() - verified < _TRUST_SECONDS:
+        try:
+            with parts.blobs.open(pack_key(index.id)) as blob:
+                return blob.size == index.layout.size
+        except NotFoundError:
+            return False
+    if damaged_records(parts.blobs, index):
+        log.error("found a damaged pack", pack=index.id)
+        return False
+    with parts.catalog.writing() as db:
+        holdings.set_verified(db, pack_key(index.id), time.time())
+    return True

@@ -1,0 +1,173 @@
+"""Saving: from an open upload to a committed version.
+
+A blob is registered, then written, then pointed at. The catalog's transaction is the commit.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+from sqlalchemy import Connection
+
+from tensorhold.model.checksums import seal, unseal
+from tensorhold.model.errors import ConflictError, CorruptError, Error, InvalidDataError, some
+from tensorhold.model.manifest import Layout, Manifest
+from tensorhold.model.service import Receipt, Reuse, Upload, changed_while_sent
+from tensorhold.model.streams import Chunk, Reader
+from tensorhold.model.versions import Draft, Version, fresh_id
+from tensorhold_server.blobs import MANIFESTS
+from tensorhold_server.catalog import holdings, uploads, versions
+from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.catalog.versions import Record
+from tensorhold_server.store import marks
+from tensorhold_server.store.packs import write_pack
+from tensorhold_server.store.parts import Part, log, pack_key
+from tensorhold_server.store.reuse import find_reusable
+
+STEPLESS_KEPT = 3
+
+
+def _checked(sealed_manifest: bytes) -> Manifest:
+    try:
+        manifest = unseal(sealed_manifest, Manifest, "the manifest")
+    except CorruptError as error:
+        raise InvalidDataError(str(error)) from None
+    manifest.check()
+    return manifest
+
+
+def _register(db: Connection, upload: Upload, keys: Sequence[str]) -> None:
+    holdings.register(db, keys)
+    holdings.hold(db, upload.id, keys)
+
+
+class Uploads(Part):
+    def begin(self, draft: Draft) -> Upload:
+        with self.parts.catalog.writing() as db:
+            return self._open(db, draft)
+
+    def offer(self, upload: Upload, pieces: list[bytes]) -> Reuse:
+        self.parts.require_agreement()
+        with self.parts.activity.on(upload.id):
+            return find_reusable(self.parts, upload, pieces)
+
+    def put_pack(self, upload: Upload, layout: Layout, data: Iterable[Chunk] | Reader) -> Receipt:
+        parts, pack_id = self.parts, fresh_id()
+        parts.require_agreement()
+        layout.check()
+        key = pack_key(pack_id)
+        with parts.activity.on(upload.id, key):
+            with parts.catalog.writing() as db:
+                uploads.draft_of(db, upload)
+                _register(db, upload, [key])
+            index = write_pack(parts.blobs, pack_id, layout, data)
+            with parts.catalog.writing() as db:
+                uploads.draft_of(db, upload)
+                holdings.mark_stored(db, {key: index.fingerprint}, time.time())
+        return Receipt(pack_id, index.digests)
+
+    def finish(self, upload: Upload, sealed_manifest: bytes) -> Version:
+        parts, key = self.parts, f"{MANIFESTS}/{fresh_id()}"
+        parts.require_agreement()
+        with parts.activity.on(upload.id, key):
+            manifest = _checked(sealed_manifest)
+            with parts.catalog.writing() as db:
+                if not (repeated := versions.by_id(db, upload.version_id)):
+                    uploads.draft_of(db, upload)
+                    _register(db, upload, [key])
+            if not repeated:
+                parts.blobs.write_bytes(key, sealed_manifest)
+            return self._commit(upload, manifest, key, {key: None})
+
+    def abort(self, upload: Upload) -> None:
+        self.parts.require_agreement()
+        with self.parts.catalog.writing() as db:
+            if uploads.remove(db, upload.id):
+                holdings.release(db, upload.id)
+        self.parts.garbage_waiting.set()
+
+    def put_small(self, draft: Draft, sealed_manifest: bytes, pack: bytes) -> Version:
+        parts, manifest = self.parts, _checked(sealed_manifest)
+        if len(manifest.packs) != bool(pack):
+            raise InvalidDataError("the manifest of a small save lists just the pack that comes with it")
+        manifest_key, pack_id = f"{MANIFESTS}/{fresh_id()}", fresh_id()
+        fresh: dict[str, bytes | None] = dict.fromkeys([manifest_key, pack_key(pack_id)][: 1 + bool(pack)])
+        with parts.catalog.writing() as db:
+            upload = self._open(db, draft)
+            _register(db, upload, list(fresh))
+        try:
+            with parts.activity.on(upload.id, *fresh):
+                for use in manifest.packs:
+                    arrived = write_pack(parts.blobs, pack_id, use.index.layout, [pack])
+                    if records := use.index.differing_records(arrived.digests):
+                        raise changed_while_sent(manifest.keys_in(use, records))
+                    fresh[pack_key(pack_id)] = arrived.fingerprint
+                    manifest = manifest.with_packs([msgspec.structs.replace(use, index=arrived)])
+                parts.blobs.write_bytes(manifest_key, seal(manifest))
+                return self._commit(upload, manifest, manifest_key, fresh)
+        except BaseException:
+            with contextlib.suppress(Error):  # the upload expires anyway
+                self.abort(upload)
+            raise
+
+    def _open(self, db: Connection, draft: Draft) -> Upload:
+        self.parts.require_agreement()
+        return uploads.add(db, draft, time.time() + self.parts.settings.upload_expiry)
+
+    def _commit(
+        self, upload: Upload, manifest: Manifest, manifest_key: str, fresh: Mapping[str, bytes | None]
+    ) -> Version:
+        """`fresh` has the blobs that are durable, but not yet known to be, with their fingerprints."""
+        parts = self.parts
+        displaced: Sequence[str] = ()
+        with parts.catalog.writing() as db:
+            now = time.time()
+            if record := versions.by_id(db, upload.version_id):
+                self._drop_repeat(db, upload, record)
+            else:
+                draft = uploads.draft_of(db, upload)
+                holdings.mark_stored(db, fresh, now)
+                _keep_only_what_is_used(db, upload, manifest, manifest_key)
+                uploads.remove(db, upload.id)
+                record = Record(
+                    id=draft.id,
+                    name=draft.name,
+                    number=versions.last_number(db, draft.name) + 1,
+                    step=draft.step,
+                    metrics=msgspec.msgpack.encode(draft.metrics),
+                    created=now,
+                    nbytes=manifest.nbytes,
+                    tensor_count=len(manifest.tensors),
+                    manifest=manifest_key,
+                    holder=upload.id,
+                )
+                versions.add(db, record)
+                if draft.step is None:
+                    displaced = versions.stepless(db, draft.name)[STEPLESS_KEPT:]
+                    versions.move(db, displaced, VersionState.DELETED, now + parts.settings.read_grace)
+        marks.leave(parts, [record], displaced)
+        log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)
+        return record.version
+
+    def _drop_repeat(self, db: Connection, upload: Upload, record: Record) -> None:
+        """The draft has committed already, through this upload or another attempt's."""
+        try:
+            name = uploads.draft_of(db, upload).name
+        except ConflictError:
+            return
+        if name != record.name:
+            raise ConflictError("a version of another name has this id")
+        uploads.remove(db, upload.id)
+        holdings.release(db, upload.id)
+
+
+def _keep_only_what_is_used(db: Connection, upload: Upload, manifest: Manifest, manifest_key: str) -> None:
+    held = holdings.held_by(db, upload.id)
+    del held[manifest_key]
+    for use in manifest.packs:
+        pack = held.pop(pack_key(use.index.id), None)
+        if pack is None or pack.fingerprint != use.index.fingerprint:
+            why = "is not one of this upload's" if pack is None else "did not arrive as the manifest says"
+            raise InvalidDataError(f"the pack with {some(manifest.keys_of(use.tensors.tolist()))} {why}")
+    holdings.release(db, upload.id, held)

@@ -1,0 +1,123 @@
+"""Real server processes, and the means to reach them without the client."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import tensorhold
+
+COMMAND = str(Path(sys.executable).with_name("tensorhold"))
+
+
+def require(condition, reason):
+    """Skip for want of something that the machine lacks. CI must have it."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return outcome
+
+
+def memory_kib(pid, field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+class Server:
+    def __init__(self, folder, token="a-test-token", prefix=(), **settings):
+        self.folder = Path(folder)
+        self.data = self.folder / "data"
+        self.token = token
+        self.port = 0
+        self.process = None
+        self._prefix = prefix
+        self._settings = {f"TENSORHOLD_{key.upper()}": str(value) for key, value in settings.items()}
+
+    def start(self):
+        self.folder.mkdir(exist_ok=True)
+        environment = {**os.environ, **self._settings, "TENSORHOLD_ADMIN_TOKEN": self.token or ""}
+        command = [*self._prefix, COMMAND, "serve", "--data", self.data, "--http-port", str(self.port)]
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(command, env=environment, stderr=log)
+
+        def port():
+            assert self.process.poll() is None, self.log
+            return re.search(r"event=serving url=http://127.0.0.1:(\d+) ", self.log)
+
+        self.port = int(eventually(port)[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(30)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def remove(self):
+        self.kill()
+        log = self.log
+        shutil.rmtree(self.data, ignore_errors=True)
+        assert "Traceback" not in log, log
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.remove()
+
+    def client(self, **options):
+        return tensorhold.Client(self.url, token=self.token, **options)
+
+    @property
+    def environment(self):
+        return {**os.environ, "TENSORHOLD_URL": self.url, "TENSORHOLD_TOKEN": self.token}
+
+    def files(self, *folders):
+        return sorted(path for folder in folders for path in (self.data / folder).iterdir())
+
+    def bulk_files(self):
+        return self.files("packs", "manifests", "unfinished")
+
+    def curl(self, path, *options, **run_options):
+        authorization = ["-H", f"Authorization: Bearer {self.token}"]
+        command = ["curl", "-sS", "-m", "120", *authorization, *map(str, options), f"{self.url}{path}"]
+        return subprocess.run(command, capture_output=True, **run_options)
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def head(self, method, path, length=0, *lines):
+        lines = [f"{method} {path} HTTP/1.1", "Host: x", f"Authorization: Bearer {self.token}", *lines]
+        if length is not None:
+            lines.append(f"Content-Length: {length}")
+        return "\r\n".join([*lines, "", ""]).encode()
+
+    def python(self, script, *arguments, **options):
+        """Start a client in a process of its own."""
+        command = [sys.executable, "-c", script, *map(str, arguments)]
+        return subprocess.Popen(command, env=self.environment, text=True, stdout=subprocess.PIPE, **options)
+
+
+def read_response(stream):
+    """The status, headers and body of the next response on a socket's file."""
+    status = int(stream.readline().split()[1])
+    lines = iter(lambda: stream.readline().decode().strip(), "")
+    headers = dict(line.lower().split(": ", 1) for line in lines)
+    return status, headers, stream.read(int(headers.get("content-length", 0)))
