@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import machine, report
+from benchmarks import machine, network, report, workloads
 from benchmarks.bench import Bench
 from benchmarks.cases import CASES, DEFAULT_CASES
 from benchmarks.contenders import CONTENDERS, Contender
@@ -21,6 +21,7 @@ def parse_options() -> argparse.Namespace:
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="default: all")
     add("--rounds", type=int, default=5, help="timed rounds, after one to warm up (default: %(default)s)")
     add("--scratch", type=Path, default="/var/tmp", help="a folder on a real disk (default: %(default)s)")
+    add("--host-network", action="store_true", help="leave the peers on the machine's congestion control")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -46,6 +47,8 @@ def installed(names: list[str]) -> list[type[Contender]]:
 
 def main() -> None:
     options = parse_options()
+    if not options.host_network:
+        network.isolate(prepare=workloads.gpt2_file if {"large", "memory"} & set(options.cases) else None)
     # Unwind on SIGTERM as on Ctrl-C, so that no server or scratch data is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"# Benchmark\n\n{machine.describe(options.scratch)}\n")

@@ -9,6 +9,8 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from benchmarks.network import CONGESTION_CONTROL
+
 PACKAGES = ("tensorhold", "torch", "numpy", "safetensors", "s3torchconnector")
 PROGRAMS = {"nginx": "-v", "minio": "--version", "curl": "--version"}
 
@@ -36,7 +38,7 @@ def describe(scratch: Path) -> str:
     cores = len(os.sched_getaffinity(0))
     return (
         f"{cores} cores ({processor}), {memory / 2**30:.0f} GiB, {filesystem(scratch)}, "
-        f"Linux {platform.release()}, loopback TCP. {', '.join(versions)}."
+        f"Linux {platform.release()}, loopback TCP ({CONGESTION_CONTROL.read_text().strip()}). {', '.join(versions)}."
     )
 
 

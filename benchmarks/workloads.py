@@ -6,15 +6,20 @@ import xxhash
 Tensors = dict[str, torch.Tensor]
 
 
-def large() -> Tensors:
-    """GPT-2's real weights with two Adam moments: 444 tensors, 1.49 GB."""
+def gpt2_file() -> str:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from safetensors.torch import load_file
 
     source = ("openai-community/gpt2", "model.safetensors")
     cached = try_to_load_from_cache(*source)
+    return cached if isinstance(cached, str) else hf_hub_download(*source)
+
+
+def large() -> Tensors:
+    """GPT-2's real weights with two Adam moments: 444 tensors, 1.49 GB."""
+    from safetensors.torch import load_file
+
     tensors = {}
-    for key, weight in load_file(cached if isinstance(cached, str) else hf_hub_download(*source)).items():
+    for key, weight in load_file(gpt2_file()).items():
         if not key.endswith(".attn.bias"):  # a causal mask, not a parameter
             tensors[f"model.{key}"] = weight.clone()
             tensors[f"exp_avg.{key}"] = torch.randn_like(weight).mul_(1e-3)

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import os
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import tensorhold
+from tests.proxy import Proxy
 from tests.servers import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
@@ -64,3 +66,12 @@ def round_trip(client, name):
         return client.load(name, **options)
 
     return save_and_load
+
+
+@pytest.fixture
+def proxy(server):
+    """A way to the shared server on which calls can be counted and broken."""
+    with contextlib.closing(Proxy(server)) as running:
+        running.client = tensorhold.Client(running.url, token=server.token, timeout=20)
+        yield running
+        running.client.close()

@@ -36,9 +36,9 @@ def memory_kib(pid, field):
 
 
 class Server:
-    def __init__(self, folder, token="a-test-token", prefix=(), **settings):
+    def __init__(self, folder, token="a-test-token", prefix=(), data=None, **settings):
         self.folder = Path(folder)
-        self.data = self.folder / "data"
+        self.data = data or self.folder / "data"
         self.token = token
         self.port = 0
         self.process = None

@@ -10,7 +10,7 @@ from benchmarks.rounds import Samples, Turn, interleave, settle
 from benchmarks.targets import at_most
 
 # How many fsyncs Tensorhold's server waits for, one after another, in a small save.
-FSYNCS_PER_SAVE = 4
+FSYNCS_PER_SAVE = 8
 
 SAVE_BOUND = 0.003
 LOAD_BOUND = 0.002

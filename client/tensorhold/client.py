@@ -66,7 +66,7 @@ class Client:
         token = token or os.environ.get("TENSORHOLD_TOKEN", "")
         self._pool = Pool(url.strip(), token.strip() or None)
         self._timeout = _checked_timeout(timeout)
-        self._connections = connections or min(max(os.cpu_count() or 2, 2), 8)
+        self._connections = connections or min(max(os.cpu_count() or 4, 4), 8)
 
     def save(
         self,

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from tensorhold.model import limits
 from tensorhold.model.boxes import Box, Shape
@@ -153,11 +153,16 @@ def _parse_descriptor(descriptor: memoryview) -> tuple[str, Shape]:
     return _DTYPES[number], tuple(shape)
 
 
-def write(source: Source, tensor: int) -> tuple[int, Iterator[Chunk]]:
+def write(source: Source, tensor: int) -> tuple[int, Generator[Chunk, None, None]]:
     """One tensor of a source as a dense stream: its size, and its bytes."""
     spec = source.tensors[tensor]
     header = encode_header(spec.dtype, spec.shape, spec.lod)
-    return len(header) + spec.nbytes, itertools.chain([header], source.chunks(tensor))
+
+    def chunks() -> Generator[Chunk, None, None]:
+        yield header
+        yield from source.chunks(tensor)
+
+    return len(header) + spec.nbytes, chunks()
 
 
 class DenseStream(Source):

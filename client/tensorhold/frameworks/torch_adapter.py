@@ -1,6 +1,7 @@
 """PyTorch tensors."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -22,7 +23,10 @@ from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer
 from tensorhold.model.tensors import PARAMETER, REQUIRES_GRAD, TensorSpec
 
-_STRIDED = torch.strided
+# Each look at a tensor costs, so a plain one gets as few as possible.
+_KIND = operator.attrgetter("__class__", "dtype", "shape", "requires_grad")
+_MAX_OFFSET = 1 << 44
+"""The address of a tensor without memory is its offset, which is less than this."""
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -49,6 +53,13 @@ def _spec(kind: type, dtype: torch.dtype, shape: torch.Size, requires_grad: bool
         raise UnsupportedError(f"the dtype {dtype} cannot be stored; store {way_out} of it")
     traits = (REQUIRES_GRAD,) * requires_grad + (PARAMETER,) * (kind is torch.nn.Parameter)
     return TensorSpec(name, tuple(shape), framework="torch", traits=traits)
+
+
+def _not_dense(tensor: torch.Tensor) -> str:
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        return "it has no memory yet; run its lazy module once"
+    way_out = ".unbind()" if tensor.is_nested else ".to_dense(), or its indices and values,"
+    return f"it is not a dense tensor; store {way_out} instead"
 
 
 class CopyingBuffer(BoxedBuffer):
@@ -84,19 +95,21 @@ class Adapter(Framework):
     }
 
     def adopt(self, tensor: torch.Tensor) -> Adopted:
-        if tensor.layout is not _STRIDED or tensor.is_nested:
-            way_out = ".unbind()" if tensor.is_nested else ".to_dense(), or its indices and values,"
-            raise UnsupportedError(f"it is not a dense tensor; store {way_out} instead")
-        spec = _spec(type(tensor), tensor.dtype, tensor.shape, tensor.requires_grad)  # type: ignore[arg-type]
-        on_host = tensor.is_cpu
-        if not on_host and tensor.is_meta:
-            raise UnsupportedError("it is a meta tensor, which has no memory; call to_empty() on its module")
+        try:
+            spec = _spec(*_KIND(tensor))
+            address = tensor.data_ptr()
+        except RuntimeError:
+            raise UnsupportedError(_not_dense(tensor)) from None
+        if address < _MAX_OFFSET:
+            if tensor.is_meta:
+                raise UnsupportedError(
+                    "it is a meta tensor, which has no memory; call to_empty() on its module"
+                )
+            if spec.nbytes and address <= tensor.storage_offset() * spec.width:
+                raise UnsupportedError("its storage has been freed; gather the parameter first")
         if not spec.nbytes:
             return spec, EMPTY, id(tensor), None
-        address = tensor.data_ptr()
-        if address <= tensor.storage_offset() * spec.width:
-            raise UnsupportedError("its storage has been freed; gather the parameter first")
-        if not on_host or tensor.is_conj() or tensor.is_neg():
+        if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
             identity = (address, spec, tensor.stride(), tensor.device, tensor.is_conj(), tensor.is_neg())
             return spec, CopyingBuffer(tensor), identity, None
         if tensor.is_contiguous():

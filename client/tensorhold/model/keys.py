@@ -48,7 +48,9 @@ class Patterns:
     """Keys or globs. One that matches a container's key stands for all that is below it."""
 
     def __init__(self, patterns: str | Iterable[str]) -> None:
-        self.texts = [patterns] if isinstance(patterns, str) else list(patterns)
+        self.texts = (
+            list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+        )
         if not all(isinstance(text, str) for text in self.texts):
             raise InvalidDataError("keys are strings, such as 'model/wte.weight' or 'opt/state/0'")
         self._unused = set(self.texts)

@@ -18,9 +18,9 @@ from tensorhold.model.checksums import DIGEST_BYTES, Integers, block_counts, blo
 from tensorhold.model.errors import InvalidDataError, some
 from tensorhold.model.limits import check_limit
 from tensorhold.model.tensors import TensorSpec
-from tensorhold.model.tree.build import check_trees
+from tensorhold.model.tree.build import check_grammar
 from tensorhold.model.tree.nodes import Node
-from tensorhold.model.tree.walk import tensor_keys
+from tensorhold.model.tree.walk import tensor_indexes, tensor_keys
 
 
 def to_column(values: Sequence[int] | Integers) -> bytes:
@@ -94,7 +94,17 @@ class PackIndex(msgspec.Struct, frozen=True):
         counts = to_column([layout.size, len(layout.starts)])
         return digest(b"".join([counts, layout.start_column, layout.size_column, self.digests]))
 
+    def block_digests(self, blocks: Integers | slice) -> list[bytes]:
+        found: list[bytes] = np.frombuffer(self.digests, f"V{DIGEST_BYTES}")[blocks].tolist()
+        return found
+
     def record_digests(self) -> list[bytes]:
+        if (
+            len(self.digests)
+            == DIGEST_BYTES * len(self.layout.sizes)
+            == DIGEST_BYTES * self.layout.first_blocks[-1]
+        ):
+            return self.block_digests(slice(None))
         bounds = (self.layout.first_blocks * DIGEST_BYTES).tolist()
         return [self.digests[start:stop] for start, stop in pairwise(bounds)]
 
@@ -200,7 +210,9 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         by_rank = [
             _decode_tree(document) for documents in self.rank_values.values() for document in documents
         ]
-        check_trees([self.tree, *by_rank], len(numbers))
+        check_grammar([self.tree, *by_rank], len(numbers))
+        used = tensor_indexes(self.tree, *by_rank)
+        _require(len(used) == len(numbers) and min(used, default=0) == 0, "a tensor is not in the tree")
         _require(len({pack.index.id for pack in self.packs}) == len(self.packs), "a pack is listed twice")
         boxes: defaultdict[int, list[Box]] = defaultdict(list)
         for pack in self.packs:

@@ -16,7 +16,7 @@ from tensorhold.model.limits import MAX_INTEGER, MAX_RANK, check_limit
 BIG_ENDIAN, PARAMETER, REQUIRES_GRAD = "big_endian", "parameter", "requires_grad"
 
 
-class TensorSpec(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
+class TensorSpec(msgspec.Struct, frozen=True, dict=True, cache_hash=True, omit_defaults=True):
     """All that is known of a tensor but its name and elements. Tensors that are alike share one."""
 
     dtype: str

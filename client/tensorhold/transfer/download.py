@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorhold.buffers.host import HostBuffer
 from tensorhold.model.boxes import Box, split
-from tensorhold.model.checksums import DIGEST_BYTES, digest
+from tensorhold.model.checksums import digest
 from tensorhold.model.errors import CorruptError, Error, some
 from tensorhold.model.limits import BLOCK_BYTES, KIB
 from tensorhold.model.manifest import PackUse
@@ -29,7 +29,8 @@ class _BlockStream:
     """Some blocks of a pack as one read: the ranges to ask for, and where each block then arrives."""
 
     def __init__(self, pack: PackUse, blocks: Sequence[int]) -> None:
-        starts, stops = (column[blocks] for column in pack.index.layout.blocks)
+        chosen = np.asarray(blocks)
+        starts, stops = (column[chosen] for column in pack.index.layout.blocks)
         gaps = starts - np.concatenate([[-1 - _BRIDGE_BYTES], stops[:-1]])
         breaks = (gaps < 0) | (gaps > _BRIDGE_BYTES)
         ends = (np.where(breaks, 0, gaps) + stops - starts).cumsum()
@@ -38,7 +39,7 @@ class _BlockStream:
         )
         self.starts: list[int] = (ends - (stops - starts)).tolist()
         self.stops: list[int] = ends.tolist()
-        self.digests: list[bytes] = np.frombuffer(pack.index.digests, f"V{DIGEST_BYTES}")[blocks].tolist()
+        self.digests = pack.index.block_digests(chosen)
 
 
 class StoredSource(Source):

@@ -14,7 +14,7 @@ from tensorhold.model.source import Source, Want
 from tensorhold.model.tensors import DenseTensor, TensorSpec
 from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import MAPPINGS, SEQUENCES, SKIPPED, Node, children
-from tensorhold.model.tree.walk import select, tensor_indexes
+from tensorhold.model.tree.walk import select
 from tensorhold.transfer.packs import Piece, hash_piece
 from tensorhold.transfer.restore import LoadOptions, casting
 
@@ -62,6 +62,14 @@ def _holds_tensors(target: object) -> bool:
     return _is_tensor(target) or any(_holds_tensors(item) for _, item in _entries(target) or ())
 
 
+def _is_whole_plain_value(node: Node) -> bool:
+    return (
+        type(node) is not int
+        and node is not SKIPPED
+        and all(map(_is_whole_plain_value, children(node) or ()))
+    )
+
+
 def _described(spec: TensorSpec) -> str:
     return f"{spec.dtype} {list(spec.shape)}"
 
@@ -84,7 +92,7 @@ class _Matcher:
             why = self._match_tensor(node, target, key)
         elif below is not None and node[0] in MAPPINGS and isinstance(target, Mapping):
             self._match_entries(build_keys(node[1]), below, target, list(target), key, included)
-        elif not (tensor_indexes(node) or _holds_tensors(target) or SKIPPED in (below or ())):
+        elif _is_whole_plain_value(node) and not _holds_tensors(target):
             why = self._match_value(self._options.build(node, (), key), target, slot)
         elif below is not None and node[0] in SEQUENCES and isinstance(target, _SEQUENCE_TYPES):
             self._match_entries(range(len(below)), below, target, range(len(target)), key, included)

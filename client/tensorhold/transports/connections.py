@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tensorhold.model.errors import DeniedError, InvalidDataError, UnavailableError
 from tensorhold.transports import tokens
+from tensorhold.transports.tuning import tune
 
 _MAX_IDLE_SECONDS = 30
 """Less than the server's, and than that of the usual load balancers, which drop connections silently."""
@@ -96,6 +97,7 @@ class Pool:
             link = http.client.HTTPConnection(self._host, self._port or 80, timeout=timeout)
         try:
             link.connect()
+            tune(link.sock)
             token = self._token or tokens.find(*link.sock.getpeername()[:2])
             if token is None and self._found_token:
                 raise UnavailableError("the server whose token was found has stopped")

@@ -1,5 +1,6 @@
 """The routes that take a file in and give a file out."""
 
+import contextlib
 import itertools
 from typing import Annotated
 
@@ -68,7 +69,7 @@ def data_routes(store: Store, workers: Workers) -> APIRouter:
             if request.method == "HEAD":
                 exchange.respond(length, headers)
                 return
-            with store.parts.activity.on(source.version.id):
+            with store.parts.activity.on(source.version.id), contextlib.closing(chunks):
                 # With the first block checked, damage to a small tensor still gets a proper error.
                 first = list(itertools.islice(chunks, 2))
                 channel = exchange.respond(length, headers)

@@ -14,6 +14,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tensorhold.model.limits import KIB
+from tensorhold.transports.tuning import tune
 
 _EXTENSION = "tensorhold.link"
 _MAX_HEAD_BYTES = 64 * KIB
@@ -28,6 +29,7 @@ class LendingProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        tune(transport.get_extra_info("socket"))
         self._await_head()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from tensorhold.model.errors import Error
 from tensorhold_server.catalog import holdings, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
@@ -25,8 +26,7 @@ def collect(parts: Parts, now: float) -> bool:
     if parts.disagreement:
         return False
     counts = [_delete_doomed(parts)]
-    if parts.marks_missing:
-        marks.mend(parts)
+    marks.catch_up(parts)
     counts += [_expire_uploads(parts, now), _release_deleted(parts, now), _forget_released(parts, now)]
     parts.activity.forget_before(now - max(parts.settings.read_grace, parts.settings.upload_expiry))
     return any(counts)
@@ -103,3 +103,5 @@ def collecting(parts: Parts) -> Iterator[None]:
         stopping.set()
         parts.garbage_waiting.set()
         thread.join()
+        with contextlib.suppress(Error):  # the next start mends them too
+            marks.catch_up(parts)

@@ -20,6 +20,12 @@ def leave(parts: Parts, committed: Iterable[Record] = (), deleted: Iterable[str]
         log.error("could not write a mark", error=str(error))
 
 
+def catch_up(parts: Parts) -> None:
+    leave(parts, deleted=[parts.displaced.get() for _ in range(parts.displaced.qsize())])
+    if parts.marks_missing:
+        mend(parts)
+
+
 def _write(blobs: Blobs, committed: Iterable[Record], deleted: Iterable[str]) -> None:
     for record in committed:
         blobs.write_bytes(f"{COMMITS}/{record.id}", seal(record), essential=True)

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 
 import structlog
 
@@ -28,6 +29,8 @@ class Parts:
     blobs: Blobs
     activity: Activity = field(default_factory=Activity)
     garbage_waiting: threading.Event = field(default_factory=threading.Event)
+    displaced: SimpleQueue[str] = field(default_factory=SimpleQueue)
+    """Versions that newer ones replaced. Their tombstones need not delay a save."""
     marks_missing: bool = False
     disagreement: str | None = None
     """How the catalog and storage differ, if they do. Nothing is then written or collected."""

@@ -146,7 +146,9 @@ class Uploads(Part):
                 if draft.step is None:
                     displaced = versions.stepless(db, draft.name)[STEPLESS_KEPT:]
                     versions.move(db, displaced, VersionState.DELETED, now + parts.settings.read_grace)
-        marks.leave(parts, [record], displaced)
+        marks.leave(parts, [record])
+        for version_id in displaced:
+            parts.displaced.put(version_id)
         log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)
         return record.version
 

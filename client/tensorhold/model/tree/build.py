@@ -37,20 +37,12 @@ def build_keys(nodes: list[Node]) -> list[Any]:
     return _KEYS_ONLY.build_all(nodes, (), 0)
 
 
-def check_trees(roots: list[Node], tensor_count: int) -> None:
-    """Refuse trees from outside unless they follow the grammar and use exactly the given tensors."""
-    used = _Uses()
+def check_grammar(roots: list[Node], tensor_count: int) -> None:
+    """Refuse trees from outside that could not be built."""
     try:
-        _Builder(lambda kind, state: object()).build_all(roots, used, 0)
+        _Builder(lambda kind, state: object()).build_all(roots, range(tensor_count), 0)
     except (Refusal, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise InvalidDataError(f"the tree is malformed: {error!r}") from None
-    if used.keys() != set(range(tensor_count)):
-        raise InvalidDataError("the tree and the list of tensors do not match")
-
-
-class _Uses(dict[int, None]):
-    def __missing__(self, index: int) -> None:
-        self[index] = None
 
 
 class _Builder:
@@ -116,7 +108,7 @@ class _Builder:
         if kinds <= _PLAIN:
             return nodes
         if kinds == {int}:
-            return [tensors[node] for node in nodes]
+            return list(map(tensors.__getitem__, nodes))
         built: list[Any] = []
         try:
             for node in nodes:

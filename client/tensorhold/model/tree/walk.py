@@ -29,9 +29,9 @@ def tensor_keys(node: Node) -> list[tuple[str, int]]:
     return [(key, leaf) for key, leaf in leaves(node) if type(leaf) is int]
 
 
-def tensor_indexes(node: Node) -> set[int]:
+def tensor_indexes(*roots: Node) -> set[int]:
     found: set[int] = set()
-    pending = [[node]]
+    pending = [list(roots)]
     while pending:
         nodes = pending.pop()
         found.update([child for child in nodes if type(child) is int])
