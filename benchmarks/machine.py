@@ -38,7 +38,8 @@ def describe(scratch: Path) -> str:
     cores = len(os.sched_getaffinity(0))
     return (
         f"{cores} cores ({processor}), {memory / 2**30:.0f} GiB, {filesystem(scratch)}, "
-        f"Linux {platform.release()}, loopback TCP ({CONGESTION_CONTROL.read_text().strip()}). {', '.join(versions)}."
+        f"Linux {platform.release()}, loopback TCP ({CONGESTION_CONTROL.read_text().strip()}). "
+        f"{', '.join(versions)}."
     )
 
 

@@ -1,7 +1,9 @@
 """Start a server, save and load a checkpoint the size of GPT-2, move a tensor with curl, and stop."""
 
 import contextlib
+import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -22,14 +24,14 @@ SHAPES = {"wte": (50257, 768), **{f"h.{n}.{part}": shape for n in range(12) for 
 def server(folder: Path) -> Iterator[tuple[str, str]]:
     """Yields the URL and the token of a server on a free port."""
     command = [Path(sys.executable).with_name("tensorhold"), "serve", "--data", folder, "--http-port", "0"]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env={"XDG_STATE_HOME": folder}
-    ) as process:
+    token = secrets.token_hex()
+    environment = {**os.environ, "TENSORHOLD_ADMIN_TOKEN": token, "TENSORHOLD_HOST": "127.0.0.1"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             first_line = process.stderr.readline()
             if not (url := re.search(r"url=(\S+)", first_line)):
                 sys.exit(f"The server did not start: {first_line}")
-            yield url[1], (folder / "token").read_text().strip()
+            yield url[1], token
         finally:
             process.terminate()
             process.communicate()

@@ -219,7 +219,7 @@ def test_a_tensor_over_4_gib_in_bounded_memory(start_server):
         grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
         assert loaded.shape == (count,)
         for at in range(0, count, step):
-            assert np.array_equal(loaded[at : at + step], np.arange(at, min(at + step, count), dtype="uint32"))
+            assert np.array_equal(loaded[at : at + step], np.arange(at, min(at + step, count)))
         print(grown)
     """
     process = server.python(script)
