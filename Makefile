@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 TOOLS := $(CURDIR)/.tools
+PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_imports $(sort $(shell find protos -name '*.proto'))
+DESCRIPTORS := client/tensorhold/formats/protos.binpb
 
-.PHONY: demo serve test lint bench clean
+.PHONY: demo serve test lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -12,7 +14,7 @@ demo: $(VENV)/.product
 serve: $(VENV)/.product
 	$(BIN)/tensorhold serve $(ARGS)
 
-test: $(VENV)/.needs-test
+test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.needs-lint
@@ -20,6 +22,11 @@ lint: $(VENV)/.needs-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(PROTOC) --descriptor_set_out=$(VENV)/protos.binpb
+	@cmp -s $(VENV)/protos.binpb $(DESCRIPTORS) || { echo "$(DESCRIPTORS) is stale: run make protos"; exit 1; }
+
+protos: $(VENV)/.needs-lint
+	$(PROTOC) --descriptor_set_out=$(DESCRIPTORS)
 
 # The report names any peer that is missing, and how to install it.
 bench: export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin
@@ -39,4 +46,9 @@ $(VENV)/.product: pyproject.toml requirements/constraints.txt
 
 $(VENV)/.needs-%: requirements/%.txt $(VENV)/.product
 	$(INSTALL) --requirement $<
+	@touch $@
+
+# In a folder of its own, which one test puts first on its path.
+$(VENV)/.oldest-protobuf: requirements/oldest-protobuf.txt $(VENV)/.product
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest-protobuf --requirement $<
 	@touch $@
