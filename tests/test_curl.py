@@ -72,8 +72,8 @@ def test_one_tensor_of_a_tree(server, client, name):
         f"content-length: {len(dense_bytes(array))}".encode()
         in server.curl(f"{url}&key=model/wte.weight", "-I").stdout
     )
-    assert "choose a tensor with key=, such as 'model/wte.weight'" in ask(server, url)[1]["detail"]
-    assert "did you mean 'model/wte.weight'" in ask(server, f"{url}&key=model")[1]["detail"]
+    assert "cannot hold a plain value at 'step'" in ask(server, url)[1]["detail"]
+    assert "did you mean 'model/wte.weight'" in ask(server, f"{url}&key=model/wte")[1]["detail"]
 
 
 def test_info_names_versions_and_delete(server, client, name):

@@ -1,6 +1,5 @@
 """The dense-tensor codec, with Paddle itself as the oracle."""
 
-import io
 import struct
 
 import numpy as np
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 
 from tensorhold import InvalidDataError, UnsupportedError
 from tensorhold.formats import dense
+from tensorhold.formats.inputs import MemoryInput, StreamInput
 from tensorhold.model.streams import ChunkReader
 from tests.checks import PADDLE_DTYPES, dense_bytes, random_array, to_paddle
 
@@ -19,9 +19,14 @@ SHAPES = [(), (0,), (4, 0), (1,), (2, 3), (129, 2), (1, 2, 1, 2, 1, 2, 1, 2, 1),
 LODS = [((0, 2, 5),), ((0, 0, 5, 5),), ((0, 2, 3), (0, 2, 4, 5)), ((0, 1), (0, 2), (0, 1, 5))]
 
 
+def source_of(data, known_length=True):
+    chunks = (data[at : at + 1] for at in range(len(data)))
+    return dense.read(MemoryInput(data) if known_length else StreamInput(ChunkReader(chunks), None, None))
+
+
 def decode(data, known_length=True):
-    stream = dense.DenseStream(io.BytesIO(data), len(data) if known_length else None)
-    return stream.tensors[0], b"".join(map(bytes, stream.chunks(0)))
+    source = source_of(data, known_length)
+    return source.tensors[0], b"".join(map(bytes, source.chunks(0)))
 
 
 def with_descriptor(descriptor, elements=b""):
@@ -72,8 +77,7 @@ def test_packed_dimensions_and_unknown_fields_are_read():
 
 def test_a_stream_may_arrive_a_byte_at_a_time():
     data = dense_bytes(random_array("float16", (5, 2)), LODS[2])
-    stream = dense.DenseStream(ChunkReader(data[at : at + 1] for at in range(len(data))))
-    assert b"".join(dense.write(stream, 0)[1]) == data
+    assert b"".join(dense.export(source_of(data, known_length=False)).chunks()) == data
 
 
 @pytest.mark.parametrize("known_length", [True, False])
@@ -100,7 +104,10 @@ def test_every_cut_and_any_trailing_byte_is_refused(known_length):
         (with_descriptor(b"\x08\x05" + b"\x10\x01" * 10), "10 dimensions"),
         (with_descriptor(b"\x08\x05\x10\x80"), "broken number"),
         (with_descriptor(b"\x08\x05\x12\x09\x01"), "cut off"),
-        (dense.encode_header("float32", (2**40,)), "4,398,046,511,104 bytes, but 0 follow"),
+        (
+            dense.encode_header("float32", (2**40,)),
+            "4,398,046,511,104 bytes, but the data is cut off after 0",
+        ),
         (dense.encode_header("float32", (2**62, 2**62)), "too many bytes"),
         (dense.encode_header("uint8", (2,), ((0, 3),)) + b"ab", "ends at 3, but the tensor has 2 rows"),
         (dense.encode_header("uint8", (2,), ((0, 3, 2),)) + b"ab", "decrease"),
@@ -121,7 +128,7 @@ def test_damage_gives_a_tensor_or_our_error(position, damage):
     except InvalidDataError:
         return
     assert len(elements) == spec.nbytes
-    assert damaged.endswith(elements)
+    assert elements in damaged
 
 
 def test_what_paddle_lacks_is_not_written():

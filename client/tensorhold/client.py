@@ -13,8 +13,8 @@ from tensorhold.model.limits import MAX_PAGE
 from tensorhold.model.service import Service
 from tensorhold.model.versions import Draft, Info, Ref, Version
 from tensorhold.transfer.download import StoredSource
-from tensorhold.transfer.into import load_into
-from tensorhold.transfer.restore import LoadOptions, restore
+from tensorhold.transfer.loading import deliver
+from tensorhold.transfer.restore import LoadOptions
 from tensorhold.transfer.upload import upload
 from tensorhold.transports.connections import Pool
 from tensorhold.transports.http import HttpService
@@ -101,6 +101,8 @@ class Client:
         exclude: str | Iterable[str] | None = None,
         framework: str | None = None,
         dtype: Any = None,
+        slice: Any = None,
+        sequences: Any = None,
         into: Any = None,
         strict: bool = True,
         allow_pickle: bool = False,
@@ -113,19 +115,17 @@ class Client:
             exclude: Leave these out.
             framework: "numpy", "torch" or "paddle". The default is the one that each tensor came from.
             dtype: Cast the float tensors to this float dtype.
+            slice: Take this part of each tensor, such as `numpy.s_[:4, ::2]`.
+            sequences: Take these outermost sequences of each LoD tensor, as `(start, stop)`.
             into: Fill this state in place, and return a `Loaded` rather than a tree.
             strict: If false, skip what does not match `into` rather than refuse the load.
             allow_pickle: Unpickle what was saved with `allow_pickle`, which can run any code.
         """
-        if into is not None and framework is not None:
-            raise InvalidDataError("framework= is for fresh tensors; those of into= keep their own")
-        options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle)
+        options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences)
         service = self._service(timeout)
         source = StoredSource(service, service.open(Ref(_bare(name), version, step), True), self._connections)
-        if into is None:
-            return restore(source, options)
-        skipped = load_into(source, into, options, strict=strict)
-        return Loaded(**msgspec.structs.asdict(source.version), skipped=skipped)
+        outcome = deliver(source, options, into, strict)
+        return outcome if into is None else Loaded(**msgspec.structs.asdict(source.version), skipped=outcome)
 
     def info(self, name: str, *, version: int | None = None, step: int | None = None) -> Info:
         """Describe a version and its tensors without reading them."""

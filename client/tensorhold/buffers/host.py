@@ -37,7 +37,11 @@ class HostBuffer(msgspec.Struct, gc=False):
         self.view[offset : offset + len(data)] = data
 
     def copy_out(self, offset: int, into: memoryview) -> None:
-        into[:] = self.view[offset : offset + len(into)]
+        data = self.view[offset : offset + len(into)]
+        if len(into) > MIB:
+            np.copyto(np.asarray(into), data)  # which lets other threads run
+        else:
+            into[:] = data
 
 
 EMPTY = HostBuffer(memoryview(bytearray()))

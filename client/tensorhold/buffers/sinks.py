@@ -5,26 +5,31 @@ import numpy as np
 from tensorhold.buffers.boxed import boxes_in
 from tensorhold.model import dtypes
 from tensorhold.model.boxes import Box, cover, runs
+from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.source import Sink
 
 
-class CastSink:
-    """Takes elements of one float dtype and passes them on as another, rounded to nearest."""
+def cast(data: memoryview, stored: str, wanted: str) -> memoryview:
+    """Elements of one float dtype as another, rounded to nearest."""
+    values = np.frombuffer(data, dtypes.to_numpy(stored))
+    with np.errstate(all="ignore"):
+        # Not every pair of narrow floats has a cast, and float32 holds all of them exactly.
+        if values.itemsize < 4:
+            values = values.astype(np.float32)
+        return values.astype(dtypes.to_numpy(wanted), copy=False).view(np.uint8).data
 
+
+class CastSink:
     view = None
 
     def __init__(self, target: Sink, stored: str, wanted: str) -> None:
         self._target = target
-        self._stored, self._wanted = dtypes.to_numpy(stored), dtypes.to_numpy(wanted)
+        self._stored, self._wanted = stored, wanted
 
     def copy_in(self, offset: int, data: memoryview) -> None:
-        values = np.frombuffer(data, self._stored)
-        with np.errstate(all="ignore"):
-            # Not every pair of narrow floats has a cast, and float32 holds all of them exactly.
-            if self._stored.itemsize < 4:
-                values = values.astype(np.float32)
-            cast = values.astype(self._wanted, copy=False)
-        self._target.copy_in(offset // self._stored.itemsize * cast.itemsize, cast.view(np.uint8).data)
+        for start in range(0, len(data), BLOCK_BYTES):
+            place = (offset + start) // dtypes.WIDTHS[self._stored] * dtypes.WIDTHS[self._wanted]
+            self._target.copy_in(place, cast(data[start : start + BLOCK_BYTES], self._stored, self._wanted))
 
 
 class CropSink:

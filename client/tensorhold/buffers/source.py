@@ -1,15 +1,19 @@
 """A source whose tensors lie in buffers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensorhold.model.boxes import Box, runs
 from tensorhold.model.limits import BLOCK_BYTES
-from tensorhold.model.source import Buffer, Source
+from tensorhold.model.parallel import run_all
+from tensorhold.model.source import Readable, Source, Want
 from tensorhold.model.streams import Chunk, scratch
 from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.nodes import Node
 
 _STAGING_BYTES = 4 * BLOCK_BYTES
+_SHARE_BYTES = 16 * BLOCK_BYTES
+"""What one thread copies at a time."""
+_THREADS = 4
 
 
 class BufferSource(Source):
@@ -17,19 +21,35 @@ class BufferSource(Source):
         self,
         tree: Node,
         tensors: Sequence[TensorSpec],
-        buffers: Sequence[Buffer],
+        buffers: Sequence[Readable],
         names: dict[int, str] | None = None,
     ) -> None:
         super().__init__(tree, tensors, names)
         self._buffers = buffers
 
-    def views(self) -> Sequence[memoryview | None]:
-        return [buffer.view for buffer in self._buffers]
+    def views(self, first: int = 0) -> Sequence[memoryview | None]:
+        return [buffer.view for buffer in self._buffers[first:]]
+
+    def read(self, wants: Iterable[Want]) -> None:
+        shares: list[tuple[Readable, int, memoryview]] = []
+        for want in wants:
+            buffer, view = self._buffers[want.tensor], want.into.view
+            if view is None or want.box is not None:
+                super().read([want])
+            elif len(view) > BLOCK_BYTES:
+                shares += [
+                    (buffer, at, view[at : at + _SHARE_BYTES]) for at in range(0, len(view), _SHARE_BYTES)
+                ]
+            elif view:
+                buffer.copy_out(0, view)
+        run_all(lambda share: share[0].copy_out(*share[1:]), shares, _THREADS)
 
     def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:
         spec, buffer = self.tensors[tensor], self._buffers[tensor]
         view = buffer.view
-        staging = scratch(0 if view is not None else min(spec.nbytes, _STAGING_BYTES))
+        staging = scratch(
+            0 if view is not None else min(spec.nbytes, _STAGING_BYTES if self.repeatable else BLOCK_BYTES)
+        )
         for first, length in runs(box or Box.whole(spec.shape), spec.shape):
             start, stop = first * spec.width, (first + length) * spec.width
             if view is not None:

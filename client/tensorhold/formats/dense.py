@@ -1,16 +1,20 @@
-"""PaddlePaddle's dense-tensor stream. docs/format.md gives the layout."""
+"""PaddlePaddle's dense-tensor and SelectedRows streams. docs/format.md gives the layout."""
 
 import itertools
 import struct
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from tensorhold.buffers.host import EMPTY
+from tensorhold.buffers.source import BufferSource
+from tensorhold.formats.exports import Export, Part, exportable, refuse_losses
+from tensorhold.formats.inputs import Input
 from tensorhold.model import limits
-from tensorhold.model.boxes import Box, Shape
+from tensorhold.model.boxes import Shape
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
 from tensorhold.model.limits import check_limit
 from tensorhold.model.lod import Lod
-from tensorhold.model.source import Source
-from tensorhold.model.streams import Chunk, Reader, fill, scratch
+from tensorhold.model.source import Readable, Source
+from tensorhold.model.streams import Chunk
 from tensorhold.model.tensors import TensorSpec
 
 TYPE_NUMBERS = {
@@ -39,6 +43,8 @@ ALIGNMENT = 64
 _MAX_DESCRIPTOR_BYTES = 64 * limits.KIB
 _OPENING = struct.Struct("<IQ")  # version, count of LoD levels
 _LEVEL_SIZE = struct.Struct("<Q")
+_HEIGHT = struct.Struct("<q")
+_HEADER = "the header of a dense tensor"
 _BODY = struct.Struct("<Ii")  # version, size of the descriptor
 
 # Protobuf tags: the field's number, then three bits for its wire type.
@@ -78,35 +84,59 @@ def encode_header(
     return bytes(head + _BODY.pack(0, len(descriptor)) + descriptor)
 
 
-def read_header(reader: Reader) -> tuple[TensorSpec, int]:
-    """Read up to the elements. Returns their description, and the size of the header."""
-    size = 0
+def header_of(spec: TensorSpec) -> bytes:
+    """The header of a dense stream or, for selected rows, of Paddle's stream for those."""
+    header = encode_header(spec.dtype, spec.shape, spec.lod)
+    if spec.rows is None:
+        return header
+    return (
+        _OPENING.pack(0, len(spec.rows) // 8)
+        + spec.rows
+        + _HEIGHT.pack(spec.height)
+        + header[_OPENING.size :]
+    )
 
-    def take(count: int) -> memoryview:
-        nonlocal size
-        data = scratch(count)
-        size += (found := fill(reader, data))
-        if found < count:
-            raise _malformed(f"it ends after {size:,} bytes, inside its header" if size else "it is empty")
-        return data
 
-    version, level_count = _OPENING.unpack(take(_OPENING.size))
-    if version or level_count > limits.MAX_LOD_LEVELS:
+def read_record(data: Input) -> tuple[TensorSpec, Readable]:
+    """One stream of either kind. The input is then at its end."""
+    version, count = _OPENING.unpack(data.take(_OPENING.size, _HEADER))
+    if version or count > limits.MAX_SELECTED_ROWS:
         raise _malformed("it does not start like one")
-    levels, offsets = [], 0
-    for _ in range(level_count):
-        (level_bytes,) = _LEVEL_SIZE.unpack(take(_LEVEL_SIZE.size))
-        if level_bytes % 8:
-            raise _malformed(f"a LoD level has {level_bytes:,} bytes, which is no whole number of offsets")
-        check_limit("LoD offsets", offsets := offsets + level_bytes // 8, limits.MAX_LOD_OFFSETS)
-        levels.append(struct.unpack(f"<{level_bytes // 8}Q", take(level_bytes)))
-    version, descriptor_bytes = _BODY.unpack(take(_BODY.size))
+    lod = rows = height = None
+    if _has_selected_rows(data, count):
+        rows = bytes(data.take(8 * count, _HEADER))
+        (height,) = _HEIGHT.unpack(data.take(_HEIGHT.size, _HEADER))
+    elif count:
+        lod = _read_lod(data, count)
+    version, descriptor_bytes = _BODY.unpack(data.take(_BODY.size, _HEADER))
     if version:
         raise _malformed(f"its inner version is {version}, not 0")
     if not 0 < descriptor_bytes <= _MAX_DESCRIPTOR_BYTES:
         raise _malformed(f"its descriptor claims {descriptor_bytes:,} bytes")
-    dtype, shape = _parse_descriptor(take(descriptor_bytes))
-    return TensorSpec(dtype, shape, tuple(levels) or None), size
+    spec = TensorSpec(*_parse_descriptor(data.take(descriptor_bytes, _HEADER)), lod, rows=rows, height=height)
+    return spec, data.elements(spec)
+
+
+def _has_selected_rows(data: Input, count: int) -> bool:
+    """No tag tells the kinds apart, but only this one has a body right after `count` rows and a height."""
+    if count > limits.MAX_LOD_LEVELS:
+        return True
+    skipped = 8 * count + _HEIGHT.size
+    if len(ahead := data.peek(skipped + _BODY.size)) < skipped + _BODY.size:
+        return False
+    version, descriptor_bytes = _BODY.unpack_from(ahead, skipped)
+    return bool(version == 0 and 0 < descriptor_bytes <= _MAX_DESCRIPTOR_BYTES)
+
+
+def _read_lod(data: Input, level_count: int) -> Lod:
+    levels, offsets = [], 0
+    for _ in range(level_count):
+        (level_bytes,) = _LEVEL_SIZE.unpack(data.take(_LEVEL_SIZE.size, _HEADER))
+        if level_bytes % 8:
+            raise _malformed(f"a LoD level has {level_bytes:,} bytes, which is no whole number of offsets")
+        check_limit("LoD offsets", offsets := offsets + level_bytes // 8, limits.MAX_LOD_OFFSETS)
+        levels.append(struct.unpack(f"<{level_bytes // 8}Q", data.take(level_bytes, _HEADER)))
+    return tuple(levels)
 
 
 def _malformed(why: str) -> InvalidDataError:
@@ -123,7 +153,7 @@ def _varint(first: int, rest: Iterator[int]) -> int:
     raise _malformed("its descriptor has a broken number")
 
 
-def _parse_descriptor(descriptor: memoryview) -> tuple[str, Shape]:
+def _parse_descriptor(descriptor: Chunk) -> tuple[str, Shape]:
     rest = iter(descriptor)
     number: int | None = None
     shape: list[int] = []
@@ -153,51 +183,66 @@ def _parse_descriptor(descriptor: memoryview) -> tuple[str, Shape]:
     return _DTYPES[number], tuple(shape)
 
 
-def write(source: Source, tensor: int) -> tuple[int, Generator[Chunk, None, None]]:
-    """One tensor of a source as a dense stream: its size, and its bytes."""
-    spec = source.tensors[tensor]
-    header = encode_header(spec.dtype, spec.shape, spec.lod)
+class _Records(BufferSource):
+    """Streams back to back. Nothing says how many, so from a stream they are found a batch at a time."""
 
-    def chunks() -> Generator[Chunk, None, None]:
-        yield header
-        yield from source.chunks(tensor)
+    def __init__(self, data: Input) -> None:
+        self._specs: list[TensorSpec] = []
+        self._found: list[Readable] = []
+        super().__init__(0, self._specs, self._found)
+        self.repeatable = data.seekable
+        self._input = data
+        self._distinct: dict[TensorSpec, TensorSpec] = {}
+        self._indexes: list[int] = []
+        self._extra_bytes = 0
+        self._batch_start = 0
+        self._add_record()
+        self._add_records()
 
-    return len(header) + spec.nbytes, chunks()
+    def advance(self) -> bool:
+        count = len(self._specs)
+        self._found[self._batch_start :] = [EMPTY] * (count - self._batch_start)
+        self._batch_start = count
+        self._add_records()
+        return len(self._specs) > count
+
+    def _add_records(self) -> None:
+        while self._input.catch_up() and not self._input.at_end():
+            try:
+                self._add_record()
+            except InvalidDataError as error:
+                last = self._specs[-1]
+                raise type(error)(
+                    f"tensor {len(self._specs) - 1}, {last}, is {last.nbytes:,} bytes, "
+                    f"but what follows is not another tensor: {error}"
+                ) from None
+        if len(self._specs) > 1:
+            self._indexes += range(len(self._indexes), len(self._specs))
+            self.tree = ["list", self._indexes, None]
+
+    def _add_record(self) -> None:
+        spec, buffer = read_record(self._input)
+        self._extra_bytes += len(spec.rows or b"") + 8 * sum(map(len, spec.lod or ()))
+        check_limit("bytes of LoDs and row numbers", self._extra_bytes, limits.MAX_TREE_BYTES)
+        check_limit("tensors", len(self._specs) + 1, limits.MAX_TENSORS)
+        self._specs.append(self._distinct.setdefault(spec, spec))
+        self._found.append(buffer)
 
 
-class DenseStream(Source):
-    """A lone tensor that is read as it arrives. `length` is the size of the stream, if it is known."""
+def read(data: Input) -> Source:
+    """Every stream up to the end of the input: a lone tensor, or a list of several."""
+    return _Records(data)
 
-    repeatable = False
 
-    def __init__(self, reader: Reader, length: int | None = None) -> None:
-        spec, header_bytes = read_header(reader)
-        super().__init__(0, [spec])
-        self._reader = reader
-        self._consumed = 0
-        if length is not None and length - header_bytes != spec.nbytes:
-            raise self._wrong_size(f"{length - header_bytes:,} follow")
-        self._check_end()
-
-    def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:
-        spec = self.tensors[tensor]
-        size = spec.nbytes if box is None else box.size * spec.width
-        staging = scratch(min(size, limits.BLOCK_BYTES))
-        for offset in range(0, size, limits.BLOCK_BYTES):
-            chunk = staging[: size - offset]
-            self._consumed += (found := fill(self._reader, chunk))
-            if found < len(chunk):
-                raise self._wrong_size(f"it is cut off after {self._consumed:,}")
-            self._check_end()
-            yield chunk
-
-    def _check_end(self) -> None:
-        if self._consumed == self.tensors[0].nbytes and self._reader.readinto(scratch(1)):
-            raise self._wrong_size("more follow")
-
-    def _wrong_size(self, found: str) -> InvalidDataError:
-        spec = self.tensors[0]
-        return InvalidDataError(
-            f"the header of the dense tensor says {spec.dtype} {list(spec.shape)}, "
-            f"which is {spec.nbytes:,} bytes, but {found}"
-        )
+def export(source: Source, lossy: bool = False) -> Export:
+    """A lone tensor, or a list of them back to back."""
+    name = "Paddle's dense format"
+    source, keyed = exportable(source, name, lambda spec: can_hold(spec.dtype, spec.shape), lossy, lod=True)
+    if not keyed:
+        raise UnsupportedError(f"{name} holds tensors, and there is none that it can hold")
+    if type(source.tree) is not int and (
+        source.tree[0] not in ("list", "tuple") or any("/" in key for key, _ in keyed)
+    ):
+        refuse_losses(name, {"the key": [key for key, _ in keyed]}, lossy)
+    parts: list[Part] = [part for _, tensor in keyed for part in (header_of(source.tensors[tensor]), tensor)]
+    return Export(source, parts)

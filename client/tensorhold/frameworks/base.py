@@ -26,7 +26,13 @@ class ObjectCodec(NamedTuple):
 class Framework(ABC):
     name: ClassVar[str]
     tensor_type: ClassVar[type]
+    holder_types: ClassVar[tuple[type, ...]] = ()
+    """Other types that hold a tensor."""
     objects: ClassVar[Mapping[str, ObjectCodec]]
+
+    def unwrap(self, value: Any) -> Any:
+        """A tensor, or one of our wrappers, for a value of one of `holder_types`."""
+        return value
 
     @abstractmethod
     def adopt(self, tensor: Any) -> Adopted:

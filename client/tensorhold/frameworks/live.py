@@ -1,17 +1,16 @@
 """Live state as a source."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tensorhold import frameworks
 from tensorhold.buffers.source import BufferSource
 from tensorhold.frameworks.base import Adopted, Framework
 from tensorhold.frameworks.objects import encode_object, pickled
-from tensorhold.model import lod as lods
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer, Source
-from tensorhold.model.tensors import DenseTensor, TensorSpec
+from tensorhold.model.tensors import TensorSpec, Wrapper
 from tensorhold.model.tree.encode import Encode, encode_tree
 from tensorhold.model.tree.nodes import Node
 
@@ -25,10 +24,8 @@ def live_source(state: object, *, allow_pickle: bool = False) -> Source:
     other = functools.partial(encode_object, allow_pickle=allow_pickle)
 
     def encoder_for(kind: type) -> Encode:
-        framework = frameworks.of_tensor(kind)
-        if framework is None and kind is not DenseTensor:
+        if (adopt := adopter_for(kind)) is None:
             return other
-        adopt = framework.adopt if framework else _adopt_with_lod
 
         def encode_tensor(tensor: Any) -> Node:
             try:
@@ -50,13 +47,26 @@ def live_source(state: object, *, allow_pickle: bool = False) -> Source:
     return BufferSource(encode_tree(state, encoder_for, other), tensors, buffers, names)
 
 
-def _adopt_with_lod(tensor: DenseTensor) -> Adopted:
-    spec, buffer, identity, name = framework_of_data(tensor).adopt(tensor.data)
-    spec = spec.replace(lod=lods.freeze(tensor.lod))
-    return spec, buffer, (identity, spec.lod), name
+def adopter_for(kind: type) -> Callable[[Any], Adopted] | None:
+    """How to reach the tensor in a value of this type, if it is or holds one."""
+    if framework := frameworks.of_tensor(kind):
+        return framework.adopt
+    if issubclass(kind, Wrapper):
+        return _adopt_wrapped
+    if (owner := frameworks.owning(kind)) and issubclass(kind, owner.holder_types):
+        return lambda holder: (
+            _adopt_wrapped(held) if isinstance(held := owner.unwrap(holder), Wrapper) else owner.adopt(held)
+        )
+    return None
 
 
-def framework_of_data(tensor: DenseTensor) -> Framework:
-    if framework := frameworks.of_tensor(type(tensor.data)):
+def _adopt_wrapped(wrapper: Wrapper) -> Adopted:
+    spec, buffer, identity, name = framework_of_data(wrapper).adopt(wrapper.data)
+    spec = wrapper.describe(spec)
+    return spec, buffer, identity if spec.is_bare else (identity, spec), name
+
+
+def framework_of_data(wrapper: Wrapper) -> Framework:
+    if framework := frameworks.of_tensor(type(wrapper.data)):
         return framework
-    raise UnsupportedError(f"a DenseTensor holds a tensor, not a {type(tensor.data).__name__}")
+    raise UnsupportedError(f"a {type(wrapper).__name__} holds a tensor, not a {type(wrapper.data).__name__}")

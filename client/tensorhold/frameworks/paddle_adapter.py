@@ -22,7 +22,7 @@ from tensorhold.model import lod as lods
 from tensorhold.model.boxes import Shape
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer
-from tensorhold.model.tensors import REQUIRES_GRAD, TensorSpec
+from tensorhold.model.tensors import REQUIRES_GRAD, DenseTensor, SelectedRows, TensorSpec
 
 _core = paddle.base.core
 _Size = getattr(paddle, "Size", list)  # older releases give shapes as lists
@@ -96,6 +96,7 @@ class StagedBuffer:
 class Adapter(Framework):
     name = "paddle"
     tensor_type = paddle.Tensor
+    holder_types = (_core.DenseTensor, _core.SelectedRows)
     objects: ClassVar = {
         "GeneratorState": ObjectCodec(
             _core.GeneratorState,
@@ -105,6 +106,14 @@ class Adapter(Framework):
         "dtype": ObjectCodec(type(paddle.float32), _dtype_name, _dtype),
         "Size": ObjectCodec(_Size, list, _Size),
     }
+
+    def unwrap(self, value: Any) -> Any:
+        if isinstance(value, _core.SelectedRows):
+            return SelectedRows(self.unwrap(value.get_tensor()), value.rows(), value.height())
+        if not value._is_initialized():
+            raise UnsupportedError("it has no memory yet; initialize it first")
+        tensor = paddle.Tensor(value, value._place())
+        return DenseTensor(tensor, value.lod()) if value.lod() else tensor
 
     def adopt(self, tensor: paddle.Tensor) -> Adopted:
         if not tensor.is_dense():

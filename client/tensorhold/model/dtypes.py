@@ -37,11 +37,16 @@ WIDTHS: dict[str, int] = {
 }
 FLOATS = frozenset(_FLOATS)
 """The dtypes that `dtype=` casts between."""
+NUMPY_OWN = frozenset(np.dtype(code).name for code in "?bBhHiIqQefdFD")
+"""The dtypes that NumPy has without ml_dtypes."""
 
 _SPELLINGS = {
     "double": "float64",
     "half": "float16",
     "bf16": "bfloat16",
+    "c8": "complex64",
+    "c16": "complex128",
+    "b1": "bool",
     **{f"fp{8 * width}": f"float{8 * width}" for width in (2, 4, 8)},
     **{f"{kind[0]}{width}": f"{kind}{8 * width}" for kind in ("int", "uint") for width in (1, 2, 4, 8)},
     **{f"f{width}": f"float{8 * width}" for width in (2, 4, 8)},
@@ -53,7 +58,7 @@ def parse(spelling: object) -> str:
     if isinstance(spelling, type):
         spelling = np.dtype(spelling)
     # Paddle prints uint16 as "bfloat16", but its `name` is right.
-    text = str(getattr(spelling, "name", spelling)).strip().lower().rpartition(".")[2]
+    text = str(getattr(spelling, "name", spelling)).strip().lower().rpartition(".")[2].lstrip("<|")
     name = _SPELLINGS.get(text, text)
     if name not in WIDTHS:
         raise InvalidDataError(f"{spelling!r} is not a dtype; the dtypes are {', '.join(WIDTHS)}")

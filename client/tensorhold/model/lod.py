@@ -40,3 +40,13 @@ def require_valid(lod: Lod, shape: tuple[int, ...]) -> None:
     if why := fault(lod, shape[0]) if shape else "a 0-d tensor has no rows":
         raise InvalidDataError(f"invalid LoD: {why}")
     check_limit("rows in the LoD", lod[-1][-1], MAX_INTEGER)
+
+
+def take(lod: Lod, sequences: range) -> tuple[Lod, range]:
+    """The LoD of some outermost sequences, counted from 0 again, and the rows that they span."""
+    levels = []
+    for level in lod:
+        offsets = level[sequences.start : sequences.stop + 1]
+        levels.append(tuple(offset - offsets[0] for offset in offsets))
+        sequences = range(offsets[0], offsets[-1])
+    return tuple(levels), sequences

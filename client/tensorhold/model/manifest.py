@@ -178,6 +178,18 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         counts = np.bincount(from_column(self.spec_column), minlength=len(self.specs)).tolist()
         return sum(spec.nbytes * count for spec, count in zip(self.specs, counts, strict=True))
 
+    def packs_with(self, least: int, most: int) -> list[PackUse]:
+        """The packs that may have pieces of the tensors from `least` to `most`."""
+        spans = self._tensor_spans
+        return [self.packs[at] for at in np.flatnonzero((spans[:, 0] <= most) & (spans[:, 1] >= least))]
+
+    @cached_property
+    def _tensor_spans(self) -> Integers:
+        spans = [
+            (pack.tensors.min(initial=limits.MAX_TENSORS), pack.tensors.max(initial=0)) for pack in self.packs
+        ]
+        return np.array(spans, np.int64).reshape(-1, 2)
+
     def keys_of(self, tensors: Iterable[int]) -> list[str]:
         """The keys of some tensors, for a message."""
         wanted = set(tensors)

@@ -25,10 +25,17 @@ class Sink(Protocol):
     def copy_in(self, offset: int, data: memoryview) -> None: ...
 
 
-class Buffer(Sink, Protocol):
-    """A tensor's memory as flat bytes, whatever its device and layout."""
+class Readable(Protocol):
+    """Gives the bytes that a `Sink` takes."""
+
+    @property
+    def view(self) -> memoryview | None: ...
 
     def copy_out(self, offset: int, into: memoryview) -> None: ...
+
+
+class Buffer(Sink, Readable, Protocol):
+    """A tensor's memory as flat bytes, whatever its device and layout."""
 
 
 class Want(msgspec.Struct, gc=False):
@@ -52,9 +59,13 @@ class Source(ABC):
         self.tensors = tensors
         self.names = names or {}
 
-    def views(self) -> Sequence[memoryview | None]:
-        """The bytes of each tensor that can be had without a copy. It spares a call per small tensor."""
-        return [None] * len(self.tensors)
+    def views(self, first: int = 0) -> Sequence[memoryview | None]:
+        """From this tensor on, the bytes of each that can be had without a copy and a call of its own."""
+        return [None] * (len(self.tensors) - first)
+
+    def advance(self) -> bool:
+        """Once all tensors so far are read from a stream: add any that follow, or check that it ends."""
+        return False
 
     @abstractmethod
     def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:

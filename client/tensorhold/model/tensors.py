@@ -1,17 +1,19 @@
 """Descriptions of tensors, apart from their elements."""
 
+import operator
 from collections.abc import Iterable
 from functools import cached_property
 from math import prod
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tensorhold.model import lod as lods
-from tensorhold.model.boxes import Shape
+from tensorhold.model.boxes import Box, Shape
 from tensorhold.model.dtypes import WIDTHS
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
-from tensorhold.model.limits import MAX_INTEGER, MAX_RANK, check_limit
+from tensorhold.model.limits import MAX_INTEGER, MAX_RANK, MAX_SELECTED_ROWS, check_limit
 
 BIG_ENDIAN, PARAMETER, REQUIRES_GRAD = "big_endian", "parameter", "requires_grad"
 
@@ -26,6 +28,9 @@ class TensorSpec(msgspec.Struct, frozen=True, dict=True, cache_hash=True, omit_d
     framework: str = "numpy"
     traits: tuple[str, ...] = ()
     """How the framework presented the tensor. Traits never change the stored bytes."""
+    rows: bytes | None = None
+    """For `SelectedRows`, the number of each row as a little-endian int64."""
+    height: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in WIDTHS:
@@ -37,6 +42,19 @@ class TensorSpec(msgspec.Struct, frozen=True, dict=True, cache_hash=True, omit_d
         check_limit("bytes in a tensor", prod(filter(None, self.shape)) * self.width, MAX_INTEGER)
         if self.lod:
             lods.require_valid(self.lod, self.shape)
+        if self.rows is not None or self.height is not None:
+            if self.rows is None or len(self.rows) % 8 or self.height is None or self.lod is not None:
+                raise InvalidDataError("SelectedRows have rows and a height, and no LoD")
+            check_limit("selected rows", len(self.rows) // 8, MAX_SELECTED_ROWS)
+            check_limit("rows of height", abs(self.height), MAX_INTEGER)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+    @cached_property
+    def is_bare(self) -> bool:
+        """Whether it loads as a framework's tensor, without a wrapper."""
+        return self.lod is None and self.rows is None
 
     @cached_property
     def width(self) -> int:
@@ -50,17 +68,83 @@ class TensorSpec(msgspec.Struct, frozen=True, dict=True, cache_hash=True, omit_d
         return TensorSpec(**{**msgspec.structs.asdict(self), **changes})
 
 
+def _shape_of(data: Any, holder: object) -> Shape:
+    if not hasattr(data, "shape"):
+        raise UnsupportedError(f"a {type(holder).__name__} holds a tensor, not a {type(data).__name__}")
+    return tuple(data.shape)
+
+
+def _integers(what: str, values: Any) -> list[int]:
+    try:
+        numbers = list(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
+        if max(map(abs, numbers), default=0) <= MAX_INTEGER:
+            return numbers
+    except TypeError:
+        pass
+    raise InvalidDataError(f"{what} must be whole numbers of 64 bits")
+
+
 class DenseTensor:
     """A tensor of any framework, with a LoD: offsets that group its rows into nested sequences."""
 
     def __init__(self, data: Any, lod: Iterable[Iterable[int]] = ()) -> None:
-        frozen = lods.freeze(lod)
-        if not hasattr(data, "shape"):
-            raise UnsupportedError(f"a DenseTensor holds a tensor, not a {type(data).__name__}")
+        frozen, shape = lods.freeze(lod), _shape_of(data, self)
         if frozen:
-            lods.require_valid(frozen, tuple(data.shape))
+            lods.require_valid(frozen, shape)
         self.data = data
         self.lod = [list(level) for level in frozen]
 
+    def describe(self, data: TensorSpec) -> TensorSpec:
+        return data.replace(lod=lods.freeze(self.lod))
+
     def __repr__(self) -> str:
         return f"DenseTensor({self.data!r}, lod={self.lod!r})"
+
+
+class SelectedRows:
+    """Some rows of a tensor that has `height` rows. As in Paddle, they may repeat and be in any order."""
+
+    def __init__(self, data: Any, rows: Iterable[int], height: int) -> None:
+        _shape_of(data, self)
+        self.data = data
+        self.rows = _integers("rows", rows)
+        (self.height,) = _integers("height and rows", [height])
+
+    def describe(self, data: TensorSpec) -> TensorSpec:
+        checked = SelectedRows(self.data, self.rows, self.height)
+        return data.replace(rows=np.array(checked.rows, "<i8").tobytes(), height=checked.height)
+
+    def __repr__(self) -> str:
+        return f"SelectedRows({self.data!r}, rows={self.rows!r}, height={self.height})"
+
+
+class Shard:
+    """The box at `offset` of a larger tensor."""
+
+    def __init__(self, data: Any, offset: Iterable[int], global_shape: Iterable[int]) -> None:
+        shape = _shape_of(data, self)
+        self.data = data
+        self.offset = tuple(_integers("offset", offset))
+        self.global_shape = tuple(_integers("global_shape", global_shape))
+        if len(self.offset) != len(shape) or not Box(self.offset, shape).lies_in(self.global_shape):
+            raise InvalidDataError(
+                f"a shard of {list(shape)} at {list(self.offset)} lies outside {list(self.global_shape)}"
+            )
+
+    def describe(self, data: TensorSpec) -> TensorSpec:
+        if data.shape != self.global_shape:
+            raise UnsupportedError("it is only a shard of a tensor; store the whole, or its .data")
+        return data
+
+    def __repr__(self) -> str:
+        return f"Shard({self.data!r}, offset={self.offset}, global_shape={self.global_shape})"
+
+
+Wrapper = DenseTensor | SelectedRows | Shard
+
+
+def wrapped(tensor: Any, spec: TensorSpec) -> Any:
+    """A tensor in the wrapper that carries the rest of its description, if it needs one."""
+    if spec.rows is not None and spec.height is not None:
+        return SelectedRows(tensor, np.frombuffer(spec.rows, "<i8"), spec.height)
+    return tensor if spec.lod is None else DenseTensor(tensor, spec.lod)

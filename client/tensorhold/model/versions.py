@@ -100,12 +100,14 @@ class Version(msgspec.Struct, frozen=True):
         return f"version {self.version} of {self.name!r}"
 
 
-class TensorInfo(msgspec.Struct, frozen=True, gc=False):
+class TensorInfo(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     key: str
     dtype: str
     shape: tuple[int, ...]
     lod: tuple[tuple[int, ...], ...]
     nbytes: int
+    height: int | None = None
+    """Set for `SelectedRows`."""
 
 
 class Info(Version, frozen=True):
@@ -117,6 +119,7 @@ class Info(Version, frozen=True):
     def of(cls, version: Version, manifest: Manifest) -> "Info":
         keyed = ((key, manifest.tensors[tensor]) for key, tensor in tensor_keys(manifest.tree))
         tensors = [
-            TensorInfo(key, spec.dtype, spec.shape, spec.lod or (), spec.nbytes) for key, spec in keyed
+            TensorInfo(key, spec.dtype, spec.shape, spec.lod or (), spec.nbytes, spec.height)
+            for key, spec in keyed
         ]
         return cls(**msgspec.structs.asdict(version), tensors=tensors)

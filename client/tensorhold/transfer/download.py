@@ -12,10 +12,10 @@ from tensorhold.model.checksums import digest
 from tensorhold.model.errors import CorruptError, Error, some
 from tensorhold.model.limits import BLOCK_BYTES, KIB
 from tensorhold.model.manifest import PackUse
+from tensorhold.model.parallel import run_all
 from tensorhold.model.service import Opened, Ranges, Service
 from tensorhold.model.source import Source, Want
 from tensorhold.model.streams import Chunk, ChunkReader, Reader, fill, scratch
-from tensorhold.transfer.parallel import run_all
 from tensorhold.transfer.plan import ReadPlan, blocks_in_order, plan_reads
 
 _BRIDGE_BYTES = 512

@@ -11,12 +11,11 @@ from tensorhold.model import keys
 from tensorhold.model.checksums import digest
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
 from tensorhold.model.source import Source, Want
-from tensorhold.model.tensors import DenseTensor, TensorSpec
+from tensorhold.model.tensors import DenseTensor, SelectedRows, Wrapper, wrapped
 from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import MAPPINGS, SEQUENCES, SKIPPED, Node, children
-from tensorhold.model.tree.walk import select
 from tensorhold.transfer.packs import Piece, hash_piece
-from tensorhold.transfer.restore import LoadOptions, casting
+from tensorhold.transfer.restore import LoadOptions
 
 _MISMATCHES_SHOWN = 20
 _SEQUENCE_TYPES = (list, tuple, deque)
@@ -28,7 +27,7 @@ Slot = tuple[Any, Any]
 def load_into(source: Source, target: object, options: LoadOptions, *, strict: bool) -> dict[str, str]:
     """Fill the target's tensors and set its plain values. Returns why each skipped key was skipped."""
     matcher = _Matcher(source, options)
-    matcher.match(select(source.tree, options.selection), target, None, None, included=False)
+    matcher.match(source.tree, target, None, None, included=False)
     mismatches = matcher.mismatches
     if strict and mismatches:
         lines = [f"  {key!r}: {why}" for key, why in list(mismatches.items())[:_MISMATCHES_SHOWN]]
@@ -55,7 +54,7 @@ def _entries(target: object) -> list[tuple[str, Any]] | None:
 
 
 def _is_tensor(target: object) -> bool:
-    return isinstance(target, DenseTensor) or frameworks.of_tensor(type(target)) is not None
+    return isinstance(target, Wrapper) or frameworks.of_tensor(type(target)) is not None
 
 
 def _holds_tensors(target: object) -> bool:
@@ -68,10 +67,6 @@ def _is_whole_plain_value(node: Node) -> bool:
         and node is not SKIPPED
         and all(map(_is_whole_plain_value, children(node) or ()))
     )
-
-
-def _described(spec: TensorSpec) -> str:
-    return f"{spec.dtype} {list(spec.shape)}"
 
 
 class _Matcher:
@@ -143,27 +138,29 @@ class _Matcher:
         return None
 
     def _match_tensor(self, index: int, target: Any, key: keys.Key) -> str | None:
-        stored = self._source.tensors[index]
-        wanted, with_lod = self._options.cast(stored), isinstance(target, DenseTensor)
+        stored, in_wrapper = self._source.tensors[index], isinstance(target, DenseTensor | SelectedRows)
         try:
-            framework = framework_of_data(target) if with_lod else frameworks.of_tensor(type(target))
+            framework = framework_of_data(target) if in_wrapper else frameworks.of_tensor(type(target))
             if framework is None:
                 return f"a tensor is stored, but into= has a {type(target).__name__}"
-            tensor = target.data if with_lod else target
+            tensor = target.data if in_wrapper else target
             spec, buffer, identity, _ = framework.adopt(tensor)
         except UnsupportedError as error:
             return str(error)
-        if spec.shape != wanted.shape or spec.dtype != wanted.dtype:
-            return f"{_described(wanted)} is stored, but into= has {_described(spec)}"
-        if not with_lod and (spec.lod or None) != (stored.lod or None):
+        if spec.shape != stored.shape or spec.dtype != stored.dtype:
+            return f"{stored} is stored, but into= has {spec}"
+        if (stored.rows is not None) != isinstance(target, SelectedRows):
+            return "SelectedRows load only into SelectedRows"
+        if not in_wrapper and (spec.lod or None) != (stored.lod or None):
             return "the LoD differs; give a tensorhold.DenseTensor, which takes the stored one"
         if why := framework.unwritable(tensor):
             return why
-        if with_lod:
-            self.assignments.append(((vars(target), "lod"), [list(level) for level in stored.lod or ()]))
+        if in_wrapper:
+            filled = DenseTensor(tensor) if stored.is_bare else wrapped(tensor, stored)
+            self.assignments += [((vars(target), field), value) for field, value in vars(filled).items()]
         first_index, first_key = self._filled_from.setdefault(identity, (index, key))
         if first_key == key:
-            self.wants.append(Want(index, None, casting(buffer, stored, wanted)))
+            self.wants.append(Want(index, None, buffer))
             self.written[framework].append(tensor)
         elif first_index != index and self._checksum(first_index) != self._checksum(index):
             return f"it shares memory with {keys.shown(first_key)}, but their stored values differ"

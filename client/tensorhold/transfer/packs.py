@@ -28,10 +28,12 @@ class Piece(msgspec.Struct, gc=False):
     digests: bytes = b""
 
 
-def cut(source: Source) -> list[Piece]:
+def cut(source: Source, first: int = 0) -> list[Piece]:
     """One piece for each tensor that has elements, or several for one that is larger than a pack."""
     pieces = []
-    for tensor, (spec, view) in enumerate(zip(source.tensors, source.views(), strict=True)):
+    for tensor, (spec, view) in enumerate(
+        zip(source.tensors[first:], source.views(first), strict=True), first
+    ):
         if spec.nbytes > PACK_BYTES:
             boxes = split(Box.whole(spec.shape), PACK_BYTES // spec.width)
             pieces += [Piece(tensor, box, box.size * spec.width, None) for box in boxes]

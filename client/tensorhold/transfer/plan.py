@@ -31,29 +31,36 @@ class ReadPlan:
 
 def plan_reads(manifest: Manifest, wants: Iterable[Want]) -> list[ReadPlan]:
     # Nearly always each tensor is wanted once and whole, and that case must cost next to nothing.
-    whole: list[Sink | None] = [None] * len(manifest.tensors)
+    whole: dict[int, Sink] = {}
     others: defaultdict[int, list[Want]] = defaultdict(list)
     for want in wants:
-        if want.box is None and whole[want.tensor] is None:
+        if want.box is None and want.tensor not in whole:
             whole[want.tensor] = want.into
         else:
             others[want.tensor].append(want)
+    wanted = np.array([*whole, *others], np.int64)
     plans = []
-    for pack in manifest.packs:
+    for pack in manifest.packs_with(wanted.min(), wanted.max()) if len(wanted) else ():
         plan, partial = ReadPlan(pack), manifest.partial_boxes(pack)
-        first_blocks = pack.index.layout.first_blocks[pack.records].tolist()
-        pieces = zip(pack.tensors.tolist(), pack.sizes.tolist(), first_blocks, strict=True)
-        for piece, (tensor, size, first_block) in enumerate(pieces):
-            sink = whole[tensor]
+        chosen = np.flatnonzero(np.isin(pack.tensors, wanted))
+        columns = (
+            chosen,
+            pack.tensors[chosen],
+            pack.sizes[chosen],
+            pack.index.layout.first_blocks[pack.records[chosen]],
+        )
+        for piece, tensor, size, first_block in zip(*(column.tolist() for column in columns), strict=True):
             if tensor in others or piece in partial or size > BLOCK_BYTES:
                 spec = manifest.tensors[tensor]
                 everything = Box.whole(spec.shape)
-                for want in [*others.get(tensor, ()), *([] if sink is None else [Want(tensor, None, sink)])]:
-                    given = partial.get(piece, everything)
+                given = partial.get(piece, everything)
+                for want in others.get(tensor, ()):
                     _add_overlap(plan, first_block, given, want.box or everything, spec.width, want.into)
-            elif sink is not None:
+                if tensor in whole:
+                    _add_overlap(plan, first_block, given, everything, spec.width, whole[tensor])
+            else:
                 plan.blocks.append(first_block)
-                plan.sinks.append(sink)
+                plan.sinks.append(whole[tensor])
                 plan.offsets.append(0)
         if plan.blocks:
             plans.append(plan)
@@ -76,7 +83,7 @@ def blocks_in_order(manifest: Manifest, tensor: int) -> list[tuple[PackUse, rang
     """A tensor's blocks pack by pack, if they spell it out in row-major order."""
     shape = manifest.tensors[tensor].shape
     found = []
-    for pack in manifest.packs:
+    for pack in manifest.packs_with(tensor, tensor):
         for piece in np.flatnonzero(pack.tensors == tensor).tolist():
             start = run_start(manifest.partial_boxes(pack).get(piece) or Box.whole(shape), shape)
             if start is None:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from tensorhold.model.checksums import seal
 from tensorhold.model.errors import Error
-from tensorhold.model.limits import SMALL_BYTES
+from tensorhold.model.limits import MAX_VERSION_BYTES, SMALL_BYTES, check_limit
 from tensorhold.model.manifest import Manifest, PackIndex, PackUse, from_column
+from tensorhold.model.parallel import run_all
 from tensorhold.model.service import NEW, SCATTERED, Service, Upload, changed_while_sent
 from tensorhold.model.source import Source
 from tensorhold.model.streams import Chunk
 from tensorhold.model.versions import Draft, Version
 from tensorhold.transfer.packs import PackPlan, Piece, cut, hash_piece, plan_packs, use_of
-from tensorhold.transfer.parallel import run_all
 
 _TRIES_IF_GARBLED = 3
 
@@ -25,10 +25,10 @@ def upload(source: Source, service: Service, draft: Draft, workers: int) -> Vers
     A repeatable source is hashed in full before any of it is sent. If every block then arrives with the
     same checksum, the version is the state of one moment, whatever other threads were doing.
     """
-    manifest = Manifest.without_packs(source.tree, source.tensors, source.names)
-    pieces = cut(source)
-    plans = plan_packs(source, pieces)
+    manifest = _manifest(source)
     if source.repeatable:
+        pieces = cut(source)
+        plans = plan_packs(source, pieces)
         run_all(lambda plan: _hash(source, plan), plans, workers)
         if manifest.nbytes <= SMALL_BYTES and len(plans) <= 1:
             sealed = seal(manifest.with_packs(_use(plan, "", _digests(plan)) for plan in plans))
@@ -36,12 +36,20 @@ def upload(source: Source, service: Service, draft: Draft, workers: int) -> Vers
             return service.put_small(draft, sealed, pack)
     attempt = _Attempt(source, manifest, service, service.begin(draft))
     try:
-        packs = attempt.send(pieces, plans, workers) if source.repeatable else attempt.send_in_turn(plans)
+        if source.repeatable:
+            packs = attempt.send(pieces, plans, workers)
+        else:
+            packs = attempt.send_stream()
+            manifest = _manifest(source)
         return service.finish(attempt.upload, seal(manifest.with_packs(packs)))
     except BaseException:
         with contextlib.suppress(Error):  # the upload expires anyway
             service.abort(attempt.upload)
         raise
+
+
+def _manifest(source: Source) -> Manifest:
+    return Manifest.without_packs(source.tree, source.tensors, source.names)
 
 
 def _hash(source: Source, plan: PackPlan) -> None:
@@ -96,7 +104,18 @@ class _Attempt:
         use = _use(plan, receipt.pack_id, expected)
         raise changed_while_sent(self._manifest.keys_in(use, use.index.differing_records(receipt.digests)))
 
-    def send_in_turn(self, plans: list[PackPlan]) -> list[PackUse]:
+    def send_stream(self) -> list[PackUse]:
+        source, sent, size, more = self._source, 0, 0, True
+        packs: list[PackUse] = []
+        while more:
+            size += sum(spec.nbytes for spec in source.tensors[sent:])
+            check_limit("bytes in a version", size, MAX_VERSION_BYTES)
+            packs += self._send_in_turn(plan_packs(source, cut(source, sent)))
+            sent = len(source.tensors)
+            more = source.advance()
+        return packs
+
+    def _send_in_turn(self, plans: list[PackPlan]) -> list[PackUse]:
         """Read one pack at a time, while the one before it is being made durable."""
         turns = [threading.Event() for _ in range(len(plans) + 1)]
         turns[0].set()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import IO, Protocol
 
 from tensorhold.model.streams import ChunkReader, Reader, scratch
 
@@ -37,6 +37,10 @@ class Blobs(ABC):
 
     @abstractmethod
     def ids(self, folder: str) -> set[str]: ...
+
+    @abstractmethod
+    def spool(self) -> AbstractContextManager[IO[bytes]]:
+        """A nameless temporary file, with as much room as the store has."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -4,9 +4,11 @@ import contextlib
 import errno
 import itertools
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import IO
 
 from tensorhold.model.errors import Error, InvalidDataError, NoSpaceError, NotFoundError, UnavailableError
 from tensorhold.model.limits import MIB, SMALL_BYTES
@@ -177,6 +179,11 @@ class LocalBlobs(Blobs):
         with _disk_errors():
             # File managers and backup tools leave files of their own.
             return {name for name in os.listdir(self._root / folder) if len(name) == 32 and name.isalnum()}
+
+    @contextlib.contextmanager
+    def spool(self) -> Iterator[IO[bytes]]:
+        with _disk_errors(), tempfile.TemporaryFile(dir=self._root / _UNFINISHED) as file:
+            yield file
 
     def close(self) -> None:
         self._writers.shutdown()

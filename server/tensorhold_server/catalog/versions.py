@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, bindparam, exists, select
+from sqlalchemy import Connection, bindparam, exists, func, select
 
 from tensorhold.model.versions import Metrics, Ref, Version
 from tensorhold_server.catalog.schema import VersionState, names, versions
@@ -104,6 +104,15 @@ def name_page(db: Connection, prefix: str, after: str, limit: int) -> Sequence[s
 
 def last_number(db: Connection, name: str) -> int:
     return db.scalar(_LAST_NUMBER, {"name": name}) or 0
+
+
+def is_only_match_ever(db: Connection, ref: Ref) -> bool:
+    saved = last_number(db, ref.name)
+    if ref.step is None:
+        return saved == 1
+    counts = select(func.count(), func.count().filter(_v.step == ref.step)).where(_v.name == ref.name)
+    # A version that has been forgotten may have had the step too.
+    return tuple(db.execute(counts).one()) == (saved, 1)
 
 
 def add(db: Connection, record: Record) -> None:

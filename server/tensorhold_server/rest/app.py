@@ -56,7 +56,7 @@ def create_app(store: Store, workers: Workers, token: str) -> FastAPI:
         faults = [
             f"{fault['loc'][-1]!r} is not a parameter of this route"
             if fault["type"] == "extra_forbidden"
-            else f"the parameter {fault['loc'][-1]!r} is wrong: {fault['msg']}"
+            else f"the parameter {fault['loc'][-1]!r} is wrong: {fault['msg'].removeprefix('Value error, ')}"
             for fault in error.errors()
         ]
         return problem(400, InvalidDataError.code, "; ".join(faults))

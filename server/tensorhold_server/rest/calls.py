@@ -26,7 +26,9 @@ def call_route(store: Store, workers: Workers) -> Route:
                 msgspec.msgpack.encode(getattr(store, call)(*arguments)), media_type=wire.MEDIA_TYPE
             )
         with store.read(*arguments) as reader:
-            channel = exchange.respond(sum(stop - start for start, stop in reader.ranges), {})
+            channel = exchange.respond(
+                sum(stop - start for start, stop in reader.ranges), {"content-type": wire.MEDIA_TYPE}
+            )
             channel.write_ranges(reader, reader.blob.descriptor, reader.ranges)
         return None
 

@@ -50,10 +50,9 @@ class Exchange:
         """The size of the request's body, unless it is chunked."""
         self._start = start
 
-    def respond(self, length: int, headers: Mapping[str, str]) -> Channel:
+    def respond(self, length: int, headers: Mapping[str, str], status: int = 200) -> Channel:
         """Send the head of a response, whose body the handler then writes to the channel."""
-        headers = {**headers, "content-length": str(length)}
-        self._start(Response(headers=headers, media_type="application/octet-stream"))
+        self._start(Response(None, status, {**headers, "content-length": str(length)}))
         return self.body
 
 
@@ -78,7 +77,9 @@ class Threaded(Response):
         is_transfer = self._streams or not small
 
         async def send_head(head: Response) -> None:
-            await send({"type": "http.response.start", "status": 200, "headers": head.raw_headers})
+            await send(
+                {"type": "http.response.start", "status": head.status_code, "headers": head.raw_headers}
+            )
             await link.flush()
 
         def handle(channel: Channel) -> Response | None:

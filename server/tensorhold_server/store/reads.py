@@ -46,6 +46,11 @@ class Reads(Part):
                 raise CorruptError(str(error)) from None
             yield RangeReader(blob, ranges)
 
+    def is_pinned(self, ref: Ref) -> bool:
+        """Whether this reference can never have meant another version than it does now."""
+        with self.parts.catalog.reading() as db:
+            return ref.version is not None or versions.is_only_match_ever(db, ref)
+
     def report_damage(self, version_id: str, pack_id: str) -> None:
         key = self._readable(version_id, pack_id)
         log.error("a reader found a damaged pack", pack=pack_id)

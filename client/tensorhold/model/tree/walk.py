@@ -39,6 +39,22 @@ def tensor_indexes(*roots: Node) -> set[int]:
     return found
 
 
+def subtree(root: Node, key: str) -> Node:
+    node, path = root, None
+    for segment in key.split("/") if children(root) is not None or key else ():
+        below, path = dict(keyed_children(node, path)), keys.join(path, segment)
+        if path not in below:
+            raise _unknown(root, key)
+        node = below[path]
+    return node
+
+
+def _unknown(root: Node, key: str) -> NotFoundError:
+    return NotFoundError(
+        f"no key matches {key!r}{keys.suggestion(key, [known for known, _ in leaves(root)])}"
+    )
+
+
 def select(root: Node, selection: keys.Selection) -> Node:
     """The tree with SKIPPED in place of all that the selection leaves out."""
     if selection.keys is None and selection.exclude is None:
@@ -57,6 +73,5 @@ def select(root: Node, selection: keys.Selection) -> Node:
     else:
         pruned = with_children(root, [prune(child, key, False) for key, child in keyed_children(root, None)])
     if selection.keys and (unknown := selection.keys.unused):
-        hint = keys.suggestion(unknown[0], [key for key, _ in leaves(root)])
-        raise NotFoundError(f"no key matches {unknown[0]!r}{hint}")
+        raise _unknown(root, unknown[0])
     return pruned

@@ -1,0 +1,74 @@
+"""NumPy's .npy files."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from tensorhold.buffers.host import StridedBuffer
+from tensorhold.formats.exports import Export, exportable, lone_tensor
+from tensorhold.formats.inputs import Input, InputSource
+from tensorhold.model import dtypes
+from tensorhold.model.errors import InvalidDataError, UnsupportedError
+from tensorhold.model.source import Readable, Source
+from tensorhold.model.tensors import BIG_ENDIAN, TensorSpec
+
+_MAX_HEADER_BYTES = 10_016  # NumPy's own limit, and what comes before the text
+
+
+class _SwappedBuffer:
+    view = None
+
+    def __init__(self, big_endian: Readable, dtype: np.dtype[Any]) -> None:
+        self._big_endian = big_endian
+        self._dtype = dtype
+
+    def copy_out(self, offset: int, into: memoryview) -> None:
+        self._big_endian.copy_out(offset, into)
+        np.frombuffer(into, self._dtype).byteswap(inplace=True)
+
+
+def read_array(data: Input) -> tuple[TensorSpec, Readable]:
+    head = io.BytesIO(data.peek(_MAX_HEADER_BYTES))
+    try:
+        major, _ = npy_format.read_magic(head)
+        read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+        shape, column_major, dtype = read_header(head)
+    except Exception as error:  # the header is Python syntax, which can fail in many ways
+        raise InvalidDataError(f"the .npy header is malformed: {str(error)[:200]}") from None
+    if dtype.hasobject:
+        raise UnsupportedError("this .npy holds a pickle of Python objects; save an array of numbers")
+    if dtype.name not in dtypes.WIDTHS:
+        hint = "; NumPy saves bfloat16 and float8 without their type, so use safetensors" * (
+            dtype.kind == "V"
+        )
+        raise UnsupportedError(f"the dtype {dtype.str} of this .npy cannot be stored{hint}")
+    data.take(head.tell(), "the .npy header")
+    spec = TensorSpec(dtype.name, tuple(map(int, shape)), traits=() if dtype.isnative else (BIG_ENDIAN,))
+    if column_major and spec.nbytes:
+        return spec, StridedBuffer(np.ndarray(shape, dtype, data.mapped(spec), order="F"))
+    elements = data.elements(spec)
+    return spec, elements if dtype.isnative else _SwappedBuffer(elements, dtype)
+
+
+def read(data: Input) -> Source:
+    spec, buffer = read_array(data)
+    return InputSource(data, 0, [spec], [buffer])
+
+
+def holds(spec: TensorSpec) -> bool:
+    return spec.dtype in dtypes.NUMPY_OWN
+
+
+def encode_header(spec: TensorSpec) -> bytes:
+    header = io.BytesIO()
+    fields = {"descr": np.dtype(spec.dtype).str, "fortran_order": False, "shape": spec.shape}
+    npy_format.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+def export(source: Source, lossy: bool = False) -> Export:
+    source, keyed = exportable(source, ".npy", holds, lossy)
+    tensor = lone_tensor(keyed, source, ".npy", lossy)
+    return Export(source, [encode_header(source.tensors[tensor]), tensor])
