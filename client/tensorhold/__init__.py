@@ -1,7 +1,10 @@
 """Tensorhold: an exact, durable and fast store for tensors and checkpoints."""
 
+from tensorhold import lod
 from tensorhold.api import load, save
 from tensorhold.client import Client, Loaded
+from tensorhold.formats.dtype_pairs import to_complex_dtype, to_real_dtype
+from tensorhold.formats.var_desc import VarDesc, VarKindError, VarType, load_var_descs
 from tensorhold.model.errors import (
     ConflictError,
     CorruptError,
@@ -14,8 +17,9 @@ from tensorhold.model.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from tensorhold.model.tensors import DenseTensor
+from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard
 from tensorhold.model.versions import Info, TensorInfo, Version
+from tensorhold.printing import set_printoptions, to_dense_string, to_print_var_string, to_string
 
 __all__ = [
     "Client",
@@ -30,10 +34,23 @@ __all__ = [
     "Loaded",
     "NoSpaceError",
     "NotFoundError",
+    "SelectedRows",
+    "Shard",
     "TensorInfo",
     "UnavailableError",
     "UnsupportedError",
+    "VarDesc",
+    "VarKindError",
+    "VarType",
     "Version",
     "load",
+    "load_var_descs",
+    "lod",
     "save",
+    "set_printoptions",
+    "to_complex_dtype",
+    "to_dense_string",
+    "to_print_var_string",
+    "to_real_dtype",
+    "to_string",
 ]

@@ -38,7 +38,9 @@ def to_string(tensor: Any, **options: int | bool | None) -> str:
 def to_dense_string(tensor: Any) -> str:
     """What Paddle's `operator<<` writes for a DenseTensor: its LoD, its shape and every element."""
     if _lacks_storage(data := _data(tensor)):
-        return flat_text.dense_form_without_storage(data.shape() if callable(data.shape) else data.shape)
+        shape = list(data.shape() if callable(data.shape) else data.shape)
+        # Paddle reports a shape that was never set as [0], and prints it as [].
+        return flat_text.dense_form_without_storage([] if shape == [0] else shape)
     return flat_text.dense_form(_source(tensor), 0, _place(data), _notes(tensor))
 
 

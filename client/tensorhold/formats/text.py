@@ -118,17 +118,10 @@ def _aligned(values: NDArray[Any], shape: Shape, options: PrintOptions) -> tuple
     """The text of each value, padded, and the width that they are padded to."""
     if not values.size:
         return [], 0
-    # One huge float widens every column.
-    finite = (
-        np.abs(values[np.isfinite(values)].view(values.real.dtype)) if values.dtype.kind in "fc" else None
-    )
-    if finite is not None and finite.size:
-        longest = len(_text(finite.max().item(), options)) + options.precision
-        characters = longest * values.size * (2 if values.dtype.kind == "c" else 1)
-        check_limit("characters to print", characters, MAX_CHARACTERS, "; print a slice, or use sci_mode")
+    if values.dtype.kind in "fc":
+        _check_length(values.view(values.real.dtype), options)
     texts = [_text(value, options) for value in values.tolist()]
-    with np.errstate(invalid="ignore"):
-        negative = values < 0
+    negative = (values.real < 0) | ((values.real == 0) & (values.imag < 0))
     # Paddle measures the edges alone, even of a tensor that it prints in full.
     sample = np.arange(values.size).reshape(shape)
     for axis, length in enumerate(shape if options.edgeitems else ()):
@@ -141,10 +134,21 @@ def _aligned(values: NDArray[Any], shape: Shape, options: PrintOptions) -> tuple
     ], width
 
 
+def _check_length(parts: NDArray[Any], options: PrintOptions) -> None:
+    """One huge float, of up to 309 digits, widens every column."""
+    largest = np.abs(parts[np.isfinite(parts)]).max(initial=0).item()
+    longest = len(f"{largest:{_style(options)}}")
+    check_limit("characters to print", longest * parts.size, MAX_CHARACTERS, "; print a slice of the tensor")
+
+
+def _style(options: PrintOptions) -> str:
+    return f".{options.precision}{'e' if options.sci_mode else 'f'}"
+
+
 def _text(value: complex, options: PrintOptions) -> str:
-    style = f".{options.precision}{'e' if options.sci_mode else 'f'}"
     if isinstance(value, int):
         return str(value)
+    style = _style(options)
     if isinstance(value, float):
         whole = not options.sci_mode and (value.is_integer() or math.isinf(value))
         return f"{value:.0f}." if whole else format(value, style)

@@ -262,6 +262,7 @@ def _put_shape(tensor: Any, shape: list[int]) -> None:
 
 def _resized(reader: Any, values: list[Any]) -> Iterable[tuple[Any, Any]]:
     """Pair each value with a tensor of the reader. As in Paddle, another count starts them all afresh."""
+    reader.SetInParent()
     if len(reader.dense_tensor) != len(values):
         del reader.dense_tensor[:]
         for _ in values:
