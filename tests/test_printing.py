@@ -243,6 +243,10 @@ def test_long_axes_that_show_nothing_cost_nothing():
     assert to_dense_string(np.empty((10**15, 0))).endswith("data: []")
 
 
+def test_the_highest_rank_prints():
+    assert body(to_string(np.ones((1,) * 64))) == "[" * 64 + "1." + "]" * 64 + ")"
+
+
 def test_too_many_characters_are_refused():
     with pytest.raises(InvalidDataError, match="too many characters to print"):
         to_string(np.broadcast_to(1e308, (6,) * 7))

@@ -126,7 +126,7 @@ def _aligned(values: NDArray[Any], shape: Shape, options: PrintOptions) -> tuple
     sample = np.arange(values.size).reshape(shape)
     for axis, length in enumerate(shape if options.edgeitems else ()):
         sample = sample.take(list(itertools.chain(*_edges(length, options.edgeitems))), axis)
-    width = max(len(texts[at]) for at in sample.flat)
+    width = max(len(texts[at]) for at in sample.ravel().tolist())
     sign = " " if negative[sample].any() else ""
     return [
         text if len(text) >= width else (text if below else sign + text).ljust(width)
