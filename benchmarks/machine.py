@@ -27,6 +27,11 @@ def memory_use(field: str, pid: int | str = "self") -> int:
     return int(_proc_field(f"{pid}/status", field).split()[0]) * 1024
 
 
+def bytes_read(pid: int) -> int:
+    """All that a process has read from files so far, from the cache or the disk."""
+    return int(_proc_field(f"{pid}/io", "rchar"))
+
+
 def describe(scratch: Path) -> str:
     processor = _proc_field("cpuinfo", "model name") or platform.machine()
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

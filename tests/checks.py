@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 import torch
 
-from tensorhold import DenseTensor
 from tensorhold.formats import dense
 from tensorhold.model import dtypes
+from tensorhold.model.tensors import Wrapper
 
 PADDLE_DTYPES = list(dense.TYPE_NUMBERS)
 
@@ -59,9 +59,8 @@ def assert_same(found, expected):
         assert (found.dtype, tuple(found.shape)) == (expected.dtype, tuple(expected.shape))
         same = bits(found) == bits(expected)  # pytest would take minutes to show the difference
         assert same
-    elif isinstance(expected, DenseTensor):
-        assert found.lod == expected.lod
-        assert_same(found.data, expected.data)
+    elif isinstance(expected, Wrapper):
+        assert_same(vars(found), vars(expected))
     elif isinstance(expected, dict):
         assert_same(list(found), list(expected))
         assert_same(list(found.values()), list(expected.values()))

@@ -1,5 +1,6 @@
 """Real server processes, and the means to reach them without the client."""
 
+import json
 import os
 import re
 import shutil
@@ -75,7 +76,8 @@ class Server:
         self.kill()
         log = self.log
         shutil.rmtree(self.data, ignore_errors=True)
-        assert "Traceback" not in log, log
+        _, crashed, trace = log.partition("Traceback")
+        assert not crashed, trace[:4000]
 
     __enter__ = start
 
@@ -99,6 +101,14 @@ class Server:
         authorization = ["-H", f"Authorization: Bearer {self.token}"]
         command = ["curl", "-sS", "-m", "120", *authorization, *map(str, options), f"{self.url}{path}"]
         return subprocess.run(command, capture_output=True, **run_options)
+
+    def ask(self, path, *options, **run_options):
+        """The status and the JSON of an answer."""
+        done = self.curl(path, "-w", "\n%{http_code} %{content_type}", *options, **run_options)
+        body, _, trailer = done.stdout.rpartition(b"\n")
+        status, media_type = trailer.decode().split()
+        assert media_type == ("application/json" if int(status) < 400 else "application/problem+json")
+        return int(status), json.loads(body)
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)

@@ -52,7 +52,7 @@ def test_the_rest_of_a_refused_body_never_runs_as_a_request(server, client, name
         assert read_response(answers)[0] == 400
         assert answers.read() == b""
     with connected(server) as (connection, answers):
-        connection.sendall(server.head("PUT", f"/v1/data/{name}/bad", 10**6) + b"\1" * 12)
+        connection.sendall(server.head("PUT", f"/v1/data/{name}/bad", 10**7) + b"\1" * 100)
         status, headers, _ = read_response(answers)
         assert (status, headers["connection"]) == (400, "close")
         connection.sendall(hidden)

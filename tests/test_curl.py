@@ -1,7 +1,5 @@
 """The public routes, through real curl."""
 
-import json
-
 import numpy as np
 import paddle
 import pytest
@@ -11,14 +9,6 @@ from tensorhold.formats import dense
 from tests.checks import PADDLE_DTYPES, assert_same, dense_bytes, noise, random_array, to_paddle
 
 SMALL = dense_bytes(random_array("float32", (2, 3)))
-
-
-def ask(server, path, *options, **run_options):
-    done = server.curl(path, "-w", "\n%{http_code} %{content_type}", *options, **run_options)
-    body, _, trailer = done.stdout.rpartition(b"\n")
-    status, media_type = trailer.decode().split()
-    assert media_type == ("application/json" if int(status) < 400 else "application/problem+json")
-    return int(status), json.loads(body)
 
 
 @pytest.fixture
@@ -36,7 +26,7 @@ def test_a_file_that_paddle_wrote_comes_back_byte_for_byte(server, client, name,
         array, path = random_array(dtype, shape), tmp_path / "w.pdtensor"
         tensor = to_paddle(array)
         paddle.base.core.save_dense_tensor(tensor.get_tensor(), str(path))
-        assert ask(server, f"/v1/data/{name}", "-T", path)[0] == 201
+        assert server.ask(f"/v1/data/{name}", "-T", path)[0] == 201
         assert server.curl(f"/v1/data/{name}", "-f").stdout == path.read_bytes()
         assert_same(client.load(name), array)
 
@@ -46,7 +36,7 @@ def test_a_file_that_paddle_wrote_comes_back_byte_for_byte(server, client, name,
 def test_ways_to_upload(server, name, file, way, mebibytes):
     data = dense_bytes(noise(mebibytes))
     options = {"-T": ["-T", file(data)], "pipe": ["-T", "-"], "--data-binary": [way, f"@{file(data)}"]}[way]
-    status, version = ask(server, f"/v1/data/{name}?step=5", *options, input=data)
+    status, version = server.ask(f"/v1/data/{name}?step=5", *options, input=data)
     assert (status, version["version"], version["step"]) == (201, 1, 5)
     same = server.curl(f"/v1/data/{name}", "-f").stdout == data
     assert same
@@ -54,7 +44,7 @@ def test_ways_to_upload(server, name, file, way, mebibytes):
 
 def test_a_lod_survives_and_paddle_reads_the_download(server, client, name, file):
     array, lod = random_array("int64", (5, 2)), ((0, 2, 3), (0, 2, 4, 5))
-    ask(server, f"/v1/data/{name}", "-T", file(dense_bytes(array, lod)))
+    server.ask(f"/v1/data/{name}", "-T", file(dense_bytes(array, lod)))
     assert_same(client.load(name), DenseTensor(array, lod=lod))
     tensor = paddle.base.core.DenseTensor()
     paddle.base.core.load_dense_tensor_from_memory(tensor, server.curl(f"/v1/data/{name}", "-f").stdout)
@@ -72,8 +62,8 @@ def test_one_tensor_of_a_tree(server, client, name):
         f"content-length: {len(dense_bytes(array))}".encode()
         in server.curl(f"{url}&key=model/wte.weight", "-I").stdout
     )
-    assert "cannot hold a plain value at 'step'" in ask(server, url)[1]["detail"]
-    assert "did you mean 'model/wte.weight'" in ask(server, f"{url}&key=model/wte")[1]["detail"]
+    assert "cannot hold a plain value at 'step'" in server.ask(url)[1]["detail"]
+    assert "did you mean 'model/wte.weight'" in server.ask(f"{url}&key=model/wte")[1]["detail"]
 
 
 def test_info_names_versions_and_delete(server, client, name):
@@ -81,18 +71,18 @@ def test_info_names_versions_and_delete(server, client, name):
         {"a": DenseTensor(np.zeros((2, 3), "int8"), lod=[[0, 2]])}, name, step=7, metrics={"loss": 2.5}
     )
     client.save(0, name, step=8)
-    _, info = ask(server, f"/v1/info/{name}?version=1")
+    _, info = server.ask(f"/v1/info/{name}?version=1")
     assert (info["version"], info["step"], info["place"], info["metrics"]) == (1, 7, "disk", {"loss": 2.5})
     assert info["tensors"] == [{"key": "a", "dtype": "int8", "shape": [2, 3], "lod": [[0, 2]], "nbytes": 6}]
-    assert ask(server, f"/v1/names?prefix={name}")[1] == {"names": [name], "next": None}
-    _, first = ask(server, f"/v1/versions/{name}?limit=1")
-    _, second = ask(server, f"/v1/versions/{name}?limit=1&after={first['next']}")
+    assert server.ask(f"/v1/names?prefix={name}")[1] == {"names": [name], "next": None}
+    _, first = server.ask(f"/v1/versions/{name}?limit=1")
+    _, second = server.ask(f"/v1/versions/{name}?limit=1&after={first['next']}")
     assert [page["versions"][0]["step"] for page in (first, second)] == [7, 8]
     assert second["next"] is None
-    assert ask(server, f"/v1/data/{name}", "-X", "DELETE")[0] == 400
-    assert ask(server, f"/v1/data/{name}?step=7", "-X", "DELETE") == (200, {"deleted": [1]})
-    assert ask(server, f"/v1/data/{name}?all=true", "-X", "DELETE") == (200, {"deleted": [2]})
-    assert ask(server, f"/v1/data/{name}")[0] == 404
+    assert server.ask(f"/v1/data/{name}", "-X", "DELETE")[0] == 400
+    assert server.ask(f"/v1/data/{name}?step=7", "-X", "DELETE") == (200, {"deleted": [1]})
+    assert server.ask(f"/v1/data/{name}?all=true", "-X", "DELETE") == (200, {"deleted": [2]})
+    assert server.ask(f"/v1/data/{name}")[0] == 404
 
 
 @pytest.mark.parametrize("way", ["file", "pipe"])
@@ -112,7 +102,7 @@ def test_info_names_versions_and_delete(server, client, name):
 def test_a_bad_body_is_refused_and_the_last_version_stays(server, client, name, file, make, cause, way):
     client.save("before", name)
     data = make()
-    status, problem = ask(server, f"/v1/data/{name}", "-T", file(data) if way == "file" else "-", input=data)
+    status, problem = server.ask(f"/v1/data/{name}", "-T", file(data) if way == "file" else "-", input=data)
     assert (status, problem["code"]) == (400, "invalid-data")
     assert cause in problem["detail"]
     assert client.load(name) == "before"
@@ -133,16 +123,16 @@ def test_a_bad_body_is_refused_and_the_last_version_stays(server, client, name, 
 )
 def test_bad_names_and_parameters(server, file, path, cause):
     for options in ([], ["-T", file(SMALL)]):
-        status, problem = ask(server, path, "--path-as-is", *options)
+        status, problem = server.ask(path, "--path-as-is", *options)
         assert status == 400
         assert cause in problem["detail"]
 
 
 def test_a_resumed_upload_is_refused(server, name, file):
-    status, problem = ask(server, f"/v1/data/{name}", "-C", "5", "-T", file(SMALL))
+    status, problem = server.ask(f"/v1/data/{name}", "-C", "5", "-T", file(SMALL))
     assert (status, "Content-Range" in problem["detail"]) == (400, True)
 
 
 def test_probes_and_unknown_routes(server):
-    assert [ask(server, path)[0] for path in ("/healthz", "/readyz", "/v2")] == [200, 200, 404]
-    assert "/v1/data/{name}" in ask(server, "/openapi.json")[1]["paths"]
+    assert [server.ask(path)[0] for path in ("/healthz", "/readyz", "/v2")] == [200, 200, 404]
+    assert "/v1/data/{name}" in server.ask("/openapi.json")[1]["paths"]

@@ -231,3 +231,33 @@ def test_an_old_copy_of_the_catalog_is_noticed(start_server, since):
     with pytest.raises(tensorhold.ConflictError, match="fsck --rebuild"):
         client.load("run")
     assert_same(client.load("run", version=1), np.ones(1))
+
+
+@pytest.mark.parametrize("folder", ["packs", "manifests"])
+def test_an_unreadable_file_stops_neither_saves_nor_fsck(start_server, folder):
+    server = start_server()
+    client = server.client(timeout=5)
+    client.save(state := {"w": noise(3)}, "run")
+    (path,) = server.files(folder)
+    path.unlink()
+    path.mkdir()
+    client.save(state, "run")
+    assert_same(client.load("run"), state)
+    server.stop()
+    checked = fsck(server)
+    assert (checked.returncode, checked.stdout.count("\n")) == (1, 1)
+    assert checked.stdout.startswith("version 1 of 'run' is damaged")
+
+
+def test_fsck_mends_a_mark_and_lists_strays(start_server):
+    server = start_server()
+    server.client().save(1, "run")
+    server.stop()
+    flip_byte(server.files("commits")[0], -3)
+    (server.data / "packs" / ("a" * 32)).touch()
+    checked = fsck(server)
+    assert checked.returncode == 0
+    assert "has been written again" in checked.stdout
+    assert f"packs/{'a' * 32} belongs to no version" in checked.stdout
+    assert fsck(server, "--rebuild").returncode == 0
+    assert server.start().client().load("run") == 1

@@ -25,6 +25,7 @@ TREE = {
         ({"keys": ["model/h.1.w", "opt/lr"]}, {"model": {"h.1.w": B}, "opt": {"lr": 0.1}}),
         ({"keys": "*.w", "exclude": "*.0.*"}, {"model": {"h.1.w": B}}),
         ({"keys": "model/x[0]"}, {"model": {"x[0]": C}}),
+        ({"keys": "model/h.[1-5].w"}, {"model": {"h.1.w": B}}),
         ({"keys": "opt/state/0"}, {"opt": {"state": {0: {"m": C}}}}),
         ({"keys": "list/1"}, {"list": [None, B]}),
         ({"keys": []}, {}),
@@ -202,3 +203,39 @@ def test_into_never_drops_a_lod(round_trip):
         round_trip(stored, into=target.data)
     round_trip(stored, into=target)
     assert_same(target, stored)
+
+
+def test_an_exact_key_is_no_glob(round_trip):
+    assert round_trip({"w[0]": 1, "w0": 2}, keys="w[0]") == {"w[0]": 1}
+    assert round_trip({"w[0]": 1, "w0": 2}, exclude="w[0]") == {"w0": 2}
+
+
+def test_into_does_not_put_a_dict_in_the_place_of_an_object(round_trip):
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 2)
+    with pytest.raises(tensorhold.InvalidDataError, match="'lr': a dict is stored, but into= has a StepLR"):
+        round_trip({"lr": scheduler.state_dict()}, into={"lr": scheduler})
+
+
+def test_into_matches_dicts_in_lists_by_key(round_trip):
+    stored, target = {"groups": [{"lr": 1}]}, {"groups": [{"lr": 0, "mine": 7}]}
+    with pytest.raises(tensorhold.InvalidDataError, match="'groups/0/mine': into= has it"):
+        round_trip(stored, into=target)
+    round_trip(stored, into=target, exclude="groups/0/mine")
+    assert target == {"groups": [{"lr": 1, "mine": 7}]}
+
+
+def test_into_views_that_share_memory(round_trip):
+    square, parameter = np.arange(9.0).reshape(3, 3), torch.nn.Parameter(torch.zeros(3))
+    base = np.zeros((3, 3))
+    round_trip([square, square.T, square[:, 1]], into=[base, base.T, base[:, 1]])
+    assert_same(base, square)
+    round_trip([A.astype(float), B.astype(float)], into=[base[:, 0], base[:, 1]])
+    assert base[0].tolist() == [1, 2, 2]
+    windows = np.lib.stride_tricks.sliding_window_view(np.zeros(5), 3, writeable=True)
+    for stored, target in [
+        ([square, square], [base, base.T]),
+        ([A, B], [parameter, parameter.detach()]),
+        (square, windows),
+    ]:
+        with pytest.raises(tensorhold.InvalidDataError, match=r"shares? memory"):
+            round_trip(stored, into=target)

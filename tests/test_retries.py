@@ -1,14 +1,20 @@
 """Passing failures between client and server."""
 
+import os
+import pickle
+import signal
 import socket
+import threading
 import time
 
 import numpy as np
 import pytest
+import torch
 
 import tensorhold
 from tensorhold.transfer import upload
 from tests.checks import assert_same, noise
+from tests.servers import eventually
 
 MIB = 2**20
 
@@ -100,3 +106,27 @@ def test_a_silent_server_ends_in_a_deadline_that_names_the_wait():
         with pytest.raises(tensorhold.DeadlineError, match="no progress on open"):
             client.load("x", timeout=0.4)
     assert time.monotonic() - start >= 0.4
+
+
+def test_a_parameter_may_be_offloaded_while_it_is_saved(proxy, name):
+    parameter = torch.nn.Parameter(torch.ones(2**24))
+    proxy.on_call = lambda call: setattr(parameter, "data", torch.empty(0))
+    proxy.client.save(parameter, name)
+    assert proxy.client.load(name).sum() == 2**24
+
+
+def test_nothing_runs_on_after_an_interrupt(proxy, name, three_packs):
+    proxy.client.save(three_packs, name)
+    proxy.faults = {"read": [("stall response", MIB)] * 3}
+    proxy.on_call = lambda call: (
+        proxy.calls["read"] == 3 and threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    )
+    with pytest.raises(KeyboardInterrupt):
+        proxy.client.load(name, into={key: np.zeros_like(array) for key, array in three_packs.items()})
+    eventually(lambda: not any(thread.name == "tensorhold-transfer" for thread in threading.enumerate()), 5)
+    assert proxy.calls["read"] == 3
+
+
+def test_a_used_client_can_be_sent_to_a_spawned_worker(client, name):
+    client.save(1, name)
+    assert pickle.loads(pickle.dumps(client)).load(name) == 1

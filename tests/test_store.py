@@ -114,12 +114,16 @@ def test_equal_bytes_under_other_keys_and_shapes_stay_apart(store):
     assert_same(load(store), state)
 
 
-def test_an_old_pack_is_verified_before_it_is_reused(store, monkeypatch):
-    monkeypatch.setattr(reuse, "_TRUST_SECONDS", 0)
+@pytest.mark.parametrize("cause", ["rot in an old pack", "a stray write"])
+def test_a_damaged_pack_is_not_reused(store, monkeypatch, cause):
     save(store, state := noise(3))
     save(store, state)
     (pack,) = files(store, "packs")
+    time.sleep(0.02)  # file times are coarse
     flip_byte(pack, 5000)
+    if cause != "a stray write":
+        os.utime(pack, (0, 0))
+        monkeypatch.setattr(reuse, "_TRUST_SECONDS", 0)
     save(store, state)
     assert_same(load(store), state)
 

@@ -74,9 +74,9 @@ def fsck(
         from tensorhold_server.store.fsck import fsck
 
         faults = 0
-        for fault in fsck(Settings(data.expanduser().resolve()), rebuild=rebuild):
-            print(fault)
-            faults += 1
+        for finding in fsck(Settings(data.expanduser().resolve()), rebuild=rebuild):
+            print(finding.text)
+            faults += finding.is_damage
     if faults:
         raise Error(f"damaged versions: {faults}")
     print("Every version is intact.")

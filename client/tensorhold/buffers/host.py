@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -11,10 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorhold.buffers.boxed import BoxedBuffer
-from tensorhold.model import dtypes
 from tensorhold.model.boxes import Box
 from tensorhold.model.limits import MIB
-from tensorhold.model.source import Buffer
 
 # Slicing one view of the address space is five times faster than making a view for each tensor.
 # It starts at 1 because a buffer's address may not be null.
@@ -57,17 +54,6 @@ def fresh_at_address(address: int, size: int, owner: object) -> HostBuffer:
         slack = address % mmap.PAGESIZE
         _madvise(address - slack, size + slack, mmap.MADV_HUGEPAGE)
     return at_address(address, size, owner)
-
-
-def strided_at_address(
-    address: int, shape: Sequence[int], strides: Sequence[int], width: int, owner: object
-) -> Buffer:
-    """A buffer over elements whose strides, counted in elements, may be zero or negative."""
-    reaches = [(length - 1) * stride * width for length, stride in zip(shape, strides, strict=True)]
-    before = -sum(reach for reach in reaches if reach < 0)
-    memory = at_address(address - before, sum(map(abs, reaches)) + width, owner)
-    byte_strides = [stride * width for stride in strides]
-    return StridedBuffer(np.ndarray(shape, dtypes.opaque(width), memory.view, before, byte_strides), owner)
 
 
 class StridedBuffer(BoxedBuffer):

@@ -4,11 +4,62 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import msgspec
+import numpy as np
+
+from tensorhold.buffers.host import StridedBuffer, at_address
+from tensorhold.model.dtypes import opaque
 from tensorhold.model.source import Buffer
 from tensorhold.model.tensors import TensorSpec
 
-Adopted = tuple[TensorSpec, Buffer, Hashable, str | None]
-"""A live tensor's description, memory, identity and name. Tensors of equal identity are tied."""
+
+class Memory(msgspec.Struct, frozen=True, gc=False):
+    """Where a tensor's elements lie. Tensors of equal memory are tied."""
+
+    address: int
+    """For a tensor without elements, the identity of the object."""
+    spec: TensorSpec
+    strides: tuple[int, ...] | None = None
+    """In bytes, unless the tensor is contiguous."""
+    reading: Hashable = None
+    """Whatever else decides the values: a device, or a lazy negation."""
+
+    @property
+    def span(self) -> tuple[int, int]:
+        if self.strides is None:
+            return self.address, self.address + self.spec.nbytes
+        reaches = [
+            (length - 1) * stride for length, stride in zip(self.spec.shape, self.strides, strict=True)
+        ]
+        start = self.address + sum(reach for reach in reaches if reach < 0)
+        return start, start + sum(map(abs, reaches)) + self.spec.width
+
+    @property
+    def overlaps_itself(self) -> bool:
+        if self.strides is None:
+            return False
+        covered = self.spec.width
+        for stride, length in sorted(zip(map(abs, self.strides), self.spec.shape, strict=True)):
+            if length > 1 and stride < covered:
+                return True
+            covered += (length - 1) * stride
+        return False
+
+
+def in_bytes(strides: Sequence[int], spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(stride * spec.width for stride in strides)
+
+
+def strided_buffer(memory: Memory, owner: object) -> Buffer:
+    start, stop = memory.span
+    view, spec = at_address(start, stop - start, owner).view, memory.spec
+    return StridedBuffer(
+        np.ndarray(spec.shape, opaque(spec.width), view, memory.address - start, memory.strides), owner
+    )
+
+
+Adopted = tuple[TensorSpec, Buffer, Memory, str | None]
+"""A live tensor's description, bytes, memory and name."""
 
 Allocate = Callable[[], tuple[Any, Buffer]]
 
@@ -46,19 +97,8 @@ class Framework(ABC):
         """Give a fresh tensor the traits and name that it was saved with, without moving its memory."""
         return tensor
 
-    @abstractmethod
-    def unwritable(self, tensor: Any) -> str | None:
-        """Why a tensor cannot be filled in place, if it cannot."""
+    def is_writable(self, tensor: Any) -> bool:
+        return True
 
     def written(self, tensors: Sequence[Any]) -> None:  # noqa: B027
         """Tell the framework that these tensors changed behind its back."""
-
-
-def repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> str | None:
-    if (
-        0 in strides
-        and 0 not in shape
-        and any(n > 1 and not step for n, step in zip(shape, strides, strict=True))
-    ):
-        return "it is a broadcast view, whose elements share memory"
-    return None

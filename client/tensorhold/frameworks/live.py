@@ -1,12 +1,14 @@
 """Live state as a source."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
+
+import msgspec
 
 from tensorhold import frameworks
 from tensorhold.buffers.source import BufferSource
-from tensorhold.frameworks.base import Adopted, Framework
+from tensorhold.frameworks.base import Adopted, Framework, Memory
 from tensorhold.frameworks.objects import encode_object, pickled
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer, Source
@@ -20,7 +22,7 @@ def live_source(state: object, *, allow_pickle: bool = False) -> Source:
     tensors: list[TensorSpec] = []
     buffers: list[Buffer] = []
     names: dict[int, str] = {}
-    indexes: dict[Hashable, int] = {}
+    indexes: dict[Memory, int] = {}
     other = functools.partial(encode_object, allow_pickle=allow_pickle)
 
     def encoder_for(kind: type) -> Encode:
@@ -29,12 +31,12 @@ def live_source(state: object, *, allow_pickle: bool = False) -> Source:
 
         def encode_tensor(tensor: Any) -> Node:
             try:
-                spec, buffer, identity, name = adopt(tensor)
+                spec, buffer, memory, name = adopt(tensor)
             except UnsupportedError:
                 if allow_pickle:
                     return pickled(tensor)
                 raise
-            index = indexes.setdefault(identity, len(tensors))
+            index = indexes.setdefault(memory, len(tensors))
             if index == len(tensors):
                 tensors.append(spec)
                 buffers.append(buffer)
@@ -61,9 +63,9 @@ def adopter_for(kind: type) -> Callable[[Any], Adopted] | None:
 
 
 def _adopt_wrapped(wrapper: Wrapper) -> Adopted:
-    spec, buffer, identity, name = framework_of_data(wrapper).adopt(wrapper.data)
+    spec, buffer, memory, name = framework_of_data(wrapper).adopt(wrapper.data)
     spec = wrapper.describe(spec)
-    return spec, buffer, identity if spec.is_bare else (identity, spec), name
+    return spec, buffer, msgspec.structs.replace(memory, spec=spec), name
 
 
 def framework_of_data(wrapper: Wrapper) -> Framework:

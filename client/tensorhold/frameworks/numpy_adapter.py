@@ -12,8 +12,8 @@ from tensorhold.frameworks.base import (
     Adopted,
     Allocate,
     Framework,
+    Memory,
     ObjectCodec,
-    repeats_elements,
 )
 from tensorhold.model import dtypes
 from tensorhold.model.boxes import Shape
@@ -50,12 +50,12 @@ class Adapter(Framework):
     def adopt(self, tensor: NDArray[Any]) -> Adopted:
         spec = _spec(type(tensor), tensor.dtype, tensor.shape)  # type: ignore[arg-type]
         if not spec.nbytes:
-            return spec, EMPTY, id(tensor), None
+            return spec, EMPTY, Memory(id(tensor), spec), None
         address = tensor.ctypes.data
         if tensor.flags.c_contiguous and not spec.traits:
-            return spec, at_address(address, spec.nbytes, tensor), (address, spec), None
+            return spec, at_address(address, spec.nbytes, tensor), Memory(address, spec), None
         elements = tensor if spec.traits else tensor.view(dtypes.opaque(spec.width))
-        return spec, StridedBuffer(elements), (address, spec, tensor.strides), None
+        return spec, StridedBuffer(elements), Memory(address, spec, tensor.strides), None
 
     def allocator(self, spec: TensorSpec) -> Allocate:
         dtype, shape, size = dtypes.to_numpy(spec.dtype), spec.shape, spec.nbytes
@@ -70,6 +70,5 @@ class Adapter(Framework):
 
         return allocate
 
-    def unwritable(self, tensor: NDArray[Any]) -> str | None:
-        broadcast = repeats_elements(tensor.shape, tensor.strides)
-        return broadcast or (None if tensor.flags.writeable else "it is read-only")
+    def is_writable(self, tensor: NDArray[Any]) -> bool:
+        return tensor.flags.writeable

@@ -8,15 +8,17 @@ from typing import Any, ClassVar
 import numpy as np
 import paddle
 
-from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address, strided_at_address
+from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address
 from tensorhold.formats import dense
 from tensorhold.frameworks.base import (
     SPEC_CACHE_SIZE,
     Adopted,
     Allocate,
     Framework,
+    Memory,
     ObjectCodec,
-    repeats_elements,
+    in_bytes,
+    strided_buffer,
 )
 from tensorhold.model import lod as lods
 from tensorhold.model.boxes import Shape
@@ -54,10 +56,19 @@ def _revive_generator(state: list[Any]) -> Any:
     return generator
 
 
-def _host_buffer(tensor: paddle.Tensor, spec: TensorSpec) -> Buffer:
-    if tensor.is_contiguous():
-        return at_address(tensor.data_ptr(), spec.nbytes, tensor)
-    return strided_at_address(tensor.data_ptr(), spec.shape, tensor.strides, spec.width, tensor)
+def _memory(tensor: paddle.Tensor, spec: TensorSpec, device: str | None = None) -> Memory:
+    return Memory(
+        tensor.data_ptr(), spec, None if tensor.is_contiguous() else in_bytes(tensor.strides, spec), device
+    )
+
+
+def _host_buffer(tensor: paddle.Tensor, memory: Memory) -> Buffer:
+    owner = tensor.detach()  # another thread may point the tensor itself at other memory
+    return (
+        at_address(memory.address, memory.spec.nbytes, owner)
+        if memory.strides is None
+        else strided_buffer(memory, owner)
+    )
 
 
 class StagedBuffer:
@@ -74,7 +85,7 @@ class StagedBuffer:
     def _stage(self) -> tuple[paddle.Tensor, Buffer]:
         if self._staged is None:
             copy = self._tensor.detach()._copy_to(paddle.CPUPlace(), True)
-            self._staged = copy, _host_buffer(copy, self._spec)
+            self._staged = copy, _host_buffer(copy, _memory(copy, self._spec))
         return self._staged
 
     def copy_out(self, offset: int, into: memoryview) -> None:
@@ -123,14 +134,12 @@ class Adapter(Framework):
         if lod := tensor.get_tensor().lod():
             spec = spec.replace(lod=lods.freeze(lod))
         if not spec.nbytes:
-            return spec, EMPTY, id(tensor), tensor.name
+            return spec, EMPTY, Memory(id(tensor), spec), tensor.name
         if not tensor._is_initialized():
             raise UnsupportedError("it has no memory yet; initialize it first")
-        place = tensor.place
-        identity = (tensor.data_ptr(), spec, *tensor.strides)
-        if place.is_cpu_place():
-            return spec, _host_buffer(tensor, spec), identity, tensor.name
-        return spec, StagedBuffer(tensor, spec), (*identity, str(place)), tensor.name
+        if (place := tensor.place).is_cpu_place():
+            return spec, _host_buffer(tensor, memory := _memory(tensor, spec)), memory, tensor.name
+        return spec, StagedBuffer(tensor, spec), _memory(tensor, spec, str(place)), tensor.name
 
     def allocator(self, spec: TensorSpec) -> Allocate:
         dtype, shape = _dtype(spec.dtype), spec.shape
@@ -155,9 +164,6 @@ class Adapter(Framework):
         if name is not None:
             tensor.name = name
         return tensor
-
-    def unwritable(self, tensor: paddle.Tensor) -> str | None:
-        return repeats_elements(tensor.shape, tensor.strides)
 
     def written(self, tensors: Sequence[Any]) -> None:
         for tensor in tensors:

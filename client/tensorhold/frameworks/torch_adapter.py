@@ -8,14 +8,16 @@ from typing import Any, ClassVar
 import torch
 
 from tensorhold.buffers.boxed import BoxedBuffer
-from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address, strided_at_address
+from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address
 from tensorhold.frameworks.base import (
     SPEC_CACHE_SIZE,
     Adopted,
     Allocate,
     Framework,
+    Memory,
     ObjectCodec,
-    repeats_elements,
+    in_bytes,
+    strided_buffer,
 )
 from tensorhold.model import dtypes
 from tensorhold.model.boxes import Box
@@ -108,14 +110,25 @@ class Adapter(Framework):
             if spec.nbytes and address <= tensor.storage_offset() * spec.width:
                 raise UnsupportedError("its storage has been freed; gather the parameter first")
         if not spec.nbytes:
-            return spec, EMPTY, id(tensor), None
+            return spec, EMPTY, Memory(id(tensor), spec), None
         if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
-            identity = (address, spec, tensor.stride(), tensor.device, tensor.is_conj(), tensor.is_neg())
-            return spec, CopyingBuffer(tensor), identity, None
+            reading = (tensor.device, tensor.is_conj(), tensor.is_neg())
+            return (
+                spec,
+                CopyingBuffer(tensor),
+                Memory(address, spec, in_bytes(tensor.stride(), spec), reading),
+                None,
+            )
+        # The storage is held, and not the tensor, which another thread may point at other memory.
         if tensor.is_contiguous():
-            return spec, at_address(address, spec.nbytes, tensor), (address, spec), None
-        buffer = strided_at_address(address, spec.shape, tensor.stride(), spec.width, tensor)
-        return spec, buffer, (address, spec, tensor.stride()), None
+            return (
+                spec,
+                at_address(address, spec.nbytes, tensor.untyped_storage()),
+                Memory(address, spec),
+                None,
+            )
+        memory = Memory(address, spec, in_bytes(tensor.stride(), spec))
+        return spec, strided_buffer(memory, tensor.untyped_storage()), memory, None
 
     def allocator(self, spec: TensorSpec) -> Allocate:
         dtype, size = _dtype(spec.dtype), spec.nbytes
@@ -140,9 +153,6 @@ class Adapter(Framework):
         if REQUIRES_GRAD in spec.traits and (tensor.is_floating_point() or tensor.is_complex()):
             return tensor.requires_grad_()
         return tensor
-
-    def unwritable(self, tensor: torch.Tensor) -> str | None:
-        return repeats_elements(tensor.shape, tensor.stride())
 
     def written(self, tensors: Sequence[Any]) -> None:
         # Autograd then refuses a backward pass through the old values, as after any in-place change.

@@ -59,6 +59,11 @@ class Patterns:
             text: re.compile(fnmatch.translate(text)) for text in self.texts if re.search(r"[*?[]", text)
         }
 
+    def prefer_exact(self, known: Iterable[str]) -> None:
+        """A pattern that is one of these keys, such as "w[0]", means that key alone."""
+        for key in known if self._globs else ():
+            self._globs.pop(key, None)
+
     def match(self, key: str) -> bool:
         matched = [text for text, glob in self._globs.items() if glob.match(key)]
         if key in self._literals:

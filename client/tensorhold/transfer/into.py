@@ -8,13 +8,12 @@ from tensorhold import frameworks
 from tensorhold.frameworks.base import Framework
 from tensorhold.frameworks.live import framework_of_data
 from tensorhold.model import keys
-from tensorhold.model.checksums import digest
-from tensorhold.model.errors import InvalidDataError, UnsupportedError
+from tensorhold.model.errors import InvalidDataError, UnsupportedError, some
 from tensorhold.model.source import Source, Want
 from tensorhold.model.tensors import DenseTensor, SelectedRows, Wrapper, wrapped
 from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import MAPPINGS, SEQUENCES, SKIPPED, Node, children
-from tensorhold.transfer.packs import Piece, hash_piece
+from tensorhold.transfer.aliases import Target, checksum, overwritten
 from tensorhold.transfer.restore import LoadOptions
 
 _MISMATCHES_SHOWN = 20
@@ -35,11 +34,16 @@ def load_into(source: Source, target: object, options: LoadOptions, *, strict: b
             lines.append(f"  and {len(mismatches) - len(lines)} more")
         heading = "into= does not match what is stored, so nothing was changed (strict=False loads the rest):"
         raise InvalidDataError("\n".join([heading, *lines]))
+    targets = list(matcher.targets.values())
     try:
-        source.read(matcher.wants)
+        source.read([Want(each.tensor, None, each.buffer) for each in targets])
     finally:
         for framework, tensors in matcher.written.items():
             framework.written(tensors)
+    if clobbered := overwritten(source, targets):
+        raise InvalidDataError(
+            f"tensors of into= share memory but not their stored values, so {some(clobbered)} is wrong"
+        )
     for (container, place), value in matcher.assignments:
         container[place] = value
     return mismatches
@@ -57,8 +61,11 @@ def _is_tensor(target: object) -> bool:
     return isinstance(target, Wrapper) or frameworks.of_tensor(type(target)) is not None
 
 
-def _holds_tensors(target: object) -> bool:
-    return _is_tensor(target) or any(_holds_tensors(item) for _, item in _entries(target) or ())
+def _is_replaceable(target: object, *, by_container: bool) -> bool:
+    """Dicts are matched by key. An object is not restored by putting a dict in its place."""
+    if isinstance(target, _SEQUENCE_TYPES):
+        return all(_is_replaceable(item, by_container=False) for item in target)
+    return target is None or not (by_container or isinstance(target, Mapping) or _is_tensor(target))
 
 
 def _is_whole_plain_value(node: Node) -> bool:
@@ -73,9 +80,8 @@ class _Matcher:
     def __init__(self, source: Source, options: LoadOptions) -> None:
         self._source = source
         self._options = options
-        self._filled_from: dict[Hashable, tuple[int, keys.Key]] = {}
+        self.targets: dict[Hashable, Target] = {}
         self.mismatches: dict[str, str] = {}
-        self.wants: list[Want] = []
         self.written: defaultdict[Framework, list[Any]] = defaultdict(list)
         self.assignments: list[tuple[Slot, Any]] = []
 
@@ -87,7 +93,7 @@ class _Matcher:
             why = self._match_tensor(node, target, key)
         elif below is not None and node[0] in MAPPINGS and isinstance(target, Mapping):
             self._match_entries(build_keys(node[1]), below, target, list(target), key, included)
-        elif _is_whole_plain_value(node) and not _holds_tensors(target):
+        elif _is_whole_plain_value(node) and _is_replaceable(target, by_container=below is not None):
             why = self._match_value(self._options.build(node, (), key), target, slot)
         elif below is not None and node[0] in SEQUENCES and isinstance(target, _SEQUENCE_TYPES):
             self._match_entries(range(len(below)), below, target, range(len(target)), key, included)
@@ -144,7 +150,7 @@ class _Matcher:
             if framework is None:
                 return f"a tensor is stored, but into= has a {type(target).__name__}"
             tensor = target.data if in_wrapper else target
-            spec, buffer, identity, _ = framework.adopt(tensor)
+            spec, buffer, memory, _ = framework.adopt(tensor)
         except UnsupportedError as error:
             return str(error)
         if spec.shape != stored.shape or spec.dtype != stored.dtype:
@@ -153,19 +159,19 @@ class _Matcher:
             return "SelectedRows load only into SelectedRows"
         if not in_wrapper and (spec.lod or None) != (stored.lod or None):
             return "the LoD differs; give a tensorhold.DenseTensor, which takes the stored one"
-        if why := framework.unwritable(tensor):
-            return why
+        if memory.overlaps_itself:
+            return "its elements share memory, as in a broadcast view"
+        if not framework.is_writable(tensor):
+            return "it is read-only"
         if in_wrapper:
             filled = DenseTensor(tensor) if stored.is_bare else wrapped(tensor, stored)
             self.assignments += [((vars(target), field), value) for field, value in vars(filled).items()]
-        first_index, first_key = self._filled_from.setdefault(identity, (index, key))
-        if first_key == key:
-            self.wants.append(Want(index, None, buffer))
+        mine = Target(key or "", index, memory, buffer)
+        first = self.targets.setdefault(
+            (memory.address, spec.dtype, spec.shape, memory.strides, memory.reading), mine
+        )
+        if first is mine:
             self.written[framework].append(tensor)
-        elif first_index != index and self._checksum(first_index) != self._checksum(index):
-            return f"it shares memory with {keys.shown(first_key)}, but their stored values differ"
+        elif first.tensor != index and checksum(self._source, first.tensor) != checksum(self._source, index):
+            return f"it shares memory with {first.key!r}, but their stored values differ"
         return None
-
-    def _checksum(self, index: int) -> bytes:
-        spec = self._source.tensors[index]
-        return digest(spec.dtype.encode() + hash_piece(self._source, Piece(index, None, spec.nbytes, None)))

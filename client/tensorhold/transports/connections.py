@@ -1,9 +1,12 @@
 """A pool of HTTP connections to one server, safe across threads and forks."""
 
 import collections
+import contextlib
 import http.client
 import os
+import re
 import select
+import socket
 import ssl
 import time
 import urllib.parse
@@ -24,6 +27,14 @@ class Connection:
     token: str | None
     idle_since: float = 0
     pid: int = 0
+
+    def hang_up(self) -> None:
+        """Wake the thread that is using the connection."""
+        if (link := self.http.sock) is not None:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(
+                    link, socket.SHUT_RDWR
+                )  # not TLS's own, which is not for other threads
 
 
 def _close_all(idle: collections.deque[Connection]) -> None:
@@ -48,7 +59,7 @@ class Pool:
             raise InvalidDataError(f"the server's URL is malformed: {error}") from None
         if parts.username or parts.query:
             raise InvalidDataError("the server's URL has no user or query; pass the token separately")
-        if parts.scheme not in ("http", "https") or not parts.hostname:
+        if parts.scheme not in ("http", "https") or not parts.hostname or not re.fullmatch("[!-~]+", url):
             raise InvalidDataError(
                 f"the server's URL looks like http://HOST:7470 or https://HOST, not {url!r}"
             )
@@ -63,6 +74,9 @@ class Pool:
         self._found_token = False
         self._idle: collections.deque[Connection] = collections.deque()
         weakref.finalize(self, _close_all, self._idle)
+
+    def __reduce__(self) -> tuple[type["Pool"], tuple[str, str | None]]:
+        return Pool, (self.url, self._token)
 
     def take(self, timeout: float) -> Connection:
         while (connection := _pop(self._idle)) is not None:

@@ -1,6 +1,7 @@
 """`Service` over HTTP. Bulk bytes go between the socket and the tensors without a copy."""
 
 import contextlib
+import errno
 import http.client
 import itertools
 import ssl
@@ -9,8 +10,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhold.model.errors import DeadlineError, Error, UnavailableError
+from tensorhold.model.errors import ConflictError, DeadlineError, Error, UnavailableError
 from tensorhold.model.limits import KIB, MIB
+from tensorhold.model.parallel import interruptible
 from tensorhold.model.service import Ranges
 from tensorhold.model.streams import Chunk, Reader
 from tensorhold.transports import wire
@@ -62,9 +64,12 @@ class HttpService(RemoteService):
             raise self.explain(error, "a connection") from error
         reusable = False
         try:
-            with self._exchange(
-                connection, name, itertools.chain([encoded], data), len(encoded) + size
-            ) as response:
+            with (
+                interruptible(connection.hang_up),
+                self._exchange(
+                    connection, name, itertools.chain([encoded], data), len(encoded) + size
+                ) as response,
+            ):
                 yield response
                 reusable = response.isclosed()
         finally:
@@ -83,6 +88,8 @@ class HttpService(RemoteService):
         if connection.token:
             link.putheader("Authorization", f"Bearer {connection.token}")
         failure = _send(link, body)
+        if failure and failure.errno == errno.EFAULT:
+            raise ConflictError("a tensor's memory was freed while it was being sent, so nothing was saved")
         if isinstance(failure, TimeoutError):
             raise self.explain(failure, name) from failure
         try:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from tensorhold.model.errors import DeadlineError, UnavailableError
+from tensorhold.model.parallel import pause
 from tensorhold.model.service import Ranges
 from tensorhold.model.streams import Reader
 from tensorhold.transports.remote import RemoteService
@@ -54,6 +55,7 @@ class RetryingService(RemoteService):
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_PASSING),
             wait=_BACKOFF,
+            sleep=pause,
             stop=lambda _: time.monotonic() >= deadline,
             reraise=True,
         )(action)

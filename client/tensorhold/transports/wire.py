@@ -40,7 +40,10 @@ CALLS = {
 
 
 def encode_arguments(arguments: tuple[object, ...]) -> bytes:
-    encoded = msgspec.msgpack.encode(arguments)
+    try:
+        encoded = msgspec.msgpack.encode(arguments)
+    except (UnicodeError, TypeError) as error:
+        raise errors.InvalidDataError(f"an argument cannot be sent: {error}") from None
     check_limit("bytes in a manifest", len(encoded), MAX_MANIFEST_BYTES)
     return _LENGTH.pack(len(encoded)) + encoded
 

@@ -12,6 +12,7 @@ PACKS, MANIFESTS, COMMITS, TOMBSTONES = FOLDERS = ("packs", "manifests", "commit
 
 class Blob(Protocol):
     size: int
+    modified: float
     descriptor: int | None
     """A file descriptor for `sendfile`, if the blob has one."""
 
@@ -29,7 +30,7 @@ class Blobs(ABC):
 
     @abstractmethod
     def open(self, key: str) -> AbstractContextManager[Blob]:
-        """Raises NotFoundError if there is no such blob."""
+        """Raises NotFoundError if there is no such blob, and CorruptError if it cannot be read."""
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:

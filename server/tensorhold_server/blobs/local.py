@@ -10,7 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO
 
-from tensorhold.model.errors import Error, InvalidDataError, NoSpaceError, NotFoundError, UnavailableError
+from tensorhold.model.errors import (
+    CorruptError,
+    Error,
+    InvalidDataError,
+    NoSpaceError,
+    NotFoundError,
+    UnavailableError,
+)
 from tensorhold.model.limits import MIB, SMALL_BYTES
 from tensorhold.model.streams import Reader, fill, scratch
 from tensorhold.model.versions import fresh_id
@@ -52,6 +59,19 @@ def _disk_errors() -> Iterator[None]:
         raise UnavailableError(f"the server's disk failed: {error.strerror}") from error
 
 
+@contextlib.contextmanager
+def _read_errors(key: str) -> Iterator[None]:
+    with _disk_errors():
+        try:
+            yield
+        except FileNotFoundError:
+            raise NotFoundError(f"{key} is missing from storage") from None
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise
+            raise CorruptError(f"{key} cannot be read: {error.strerror}") from None
+
+
 def _write_all(descriptor: int, data: memoryview) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
@@ -64,13 +84,14 @@ def _take(data: Reader, into: memoryview) -> memoryview:
 
 
 class _File:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, key: str, descriptor: int) -> None:
+        status = os.fstat(descriptor)
         self.descriptor: int | None = descriptor
-        self.size = os.fstat(descriptor).st_size
-        self._descriptor = descriptor
+        self.size, self.modified = status.st_size, status.st_mtime
+        self._key, self._descriptor = key, descriptor
 
     def read_at(self, offset: int, into: memoryview) -> int:
-        with _disk_errors():
+        with _read_errors(self._key):
             done = 0
             while done < len(into) and (count := os.preadv(self._descriptor, [into[done:]], offset + done)):
                 done += count
@@ -156,13 +177,10 @@ class LocalBlobs(Blobs):
 
     @contextlib.contextmanager
     def open(self, key: str) -> Iterator[Blob]:
-        with _disk_errors():
-            try:
-                descriptor = os.open(f"{self._root}/{key}", os.O_RDONLY)
-            except FileNotFoundError:
-                raise NotFoundError(f"{key} is missing from storage") from None
+        with _read_errors(key):
+            descriptor = os.open(f"{self._root}/{key}", os.O_RDONLY)
         try:
-            yield _File(descriptor)
+            yield _File(key, descriptor)
         finally:
             os.close(descriptor)
 

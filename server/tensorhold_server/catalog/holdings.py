@@ -68,6 +68,10 @@ def is_readable(db: Connection, version_id: str, key: str) -> bool:
     return db.scalar(_READABLE, {"id": version_id, "key": key}) is not None
 
 
+def all_keys(db: Connection) -> set[str]:
+    return set(db.scalars(select(blobs.c.key)))
+
+
 def doomed(db: Connection, limit: int) -> Sequence[str]:
     return db.scalars(select(blobs.c.key).where(blobs.c.state == BlobState.DOOMED).limit(limit)).all()
 

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from tensorhold.buffers.derived import narrowed
-from tensorhold.formats import dense, json_arrays, npy, raw, safetensors
+from tensorhold.formats import dense, json_arrays, npy, raw, safetensors, tree_text
 from tensorhold.formats.exports import Export
 from tensorhold.model import dtypes
 from tensorhold.model.checksums import digest
@@ -30,6 +30,7 @@ _FORMATS: dict[str, tuple[Callable[[Source, bool], Export], str]] = {
     "npy": (npy.export, _BINARY),
     "safetensors": (safetensors.export, _BINARY),
     "raw": (raw.export, _BINARY),
+    "text": (tree_text.export, "text/plain; charset=utf-8"),
     "json": (json_arrays.export, "application/json"),
 }
 

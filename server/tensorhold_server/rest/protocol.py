@@ -39,13 +39,36 @@ class LendingProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:
             self._await_head()
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("This is not a valid HTTP/1.1 request.")
         if self._head_timer:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
                 self.send_400_response("The request's headers are too long.")
 
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                # `curl --http2` offers an upgrade, at which the parser skips the body. So start over.
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    raise httptools.HttpParserError from None
+                fields = [b"%s: %s" % field for field in self.headers if field[0] != b"upgrade"]
+                start = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
+                data = b"\r\n".join([start, *fields, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._head_arrived()
         super().on_headers_complete()
         self.cycle.scope["extensions"] = {_EXTENSION: {"link": Link(self)}}

@@ -1,12 +1,14 @@
 """Checking every stored byte, and rebuilding the catalog from storage. The server must be stopped."""
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError, some
-from tensorhold_server.blobs import COMMITS, TOMBSTONES
+from tensorhold_server.blobs import COMMITS, MANIFESTS, PACKS, TOMBSTONES
 from tensorhold_server.blobs.local import sync_folder
 from tensorhold_server.catalog import holdings, versions
 from tensorhold_server.catalog.schema import VersionState
@@ -21,8 +23,12 @@ from tensorhold_server.store.recovery import find_disagreement
 _SQLITE_SUFFIXES = ("", "-wal", "-shm")
 
 
-def fsck(settings: Settings, *, rebuild: bool) -> Iterator[str]:
-    """Yields a line for each fault."""
+class Finding(NamedTuple):
+    text: str
+    is_damage: bool = True
+
+
+def fsck(settings: Settings, *, rebuild: bool) -> Iterator[Finding]:
     if not (settings.data / COMMITS).is_dir():
         raise NotFoundError(f"{settings.data} is not a Tensorhold data folder")
     with locked(settings.data):
@@ -31,7 +37,28 @@ def fsck(settings: Settings, *, rebuild: bool) -> Iterator[str]:
         with open_parts(settings) as parts:
             parts.disagreement = find_disagreement(parts)
             parts.require_agreement()
-            yield from _verify(parts)
+            yield from map(Finding, _verify(parts))
+            for notice in itertools.chain(_mend_marks(parts), _unknown_blobs(parts)):
+                yield Finding(notice, is_damage=False)
+
+
+def _mend_marks(parts: Parts) -> Iterator[str]:
+    for version_id in parts.blobs.ids(COMMITS):
+        try:
+            marks.read_commit(parts.blobs, version_id)
+        except CorruptError as error:
+            with parts.catalog.reading() as db:
+                record = versions.by_id(db, version_id)
+            marks.write(parts.blobs, filter(None, [record]), ())
+            yield f"{error}; it has been written again"
+
+
+def _unknown_blobs(parts: Parts) -> Iterator[str]:
+    with parts.catalog.reading() as db:
+        known = holdings.all_keys(db)
+    for folder in (PACKS, MANIFESTS):
+        for key in sorted({f"{folder}/{blob_id}" for blob_id in parts.blobs.ids(folder)} - known):
+            yield f"{key} belongs to no version, and is never collected; you may remove it"
 
 
 def _verify(parts: Parts) -> Iterator[str]:
@@ -79,7 +106,10 @@ def _fill_from_marks(parts: Parts) -> None:
         try:
             records.append(marks.read_commit(parts.blobs, version_id))
         except CorruptError as error:
-            raise CorruptError(f"{error}. Move that file away to rebuild without its version") from None
+            raise CorruptError(
+                f"{error}. Run fsck without --rebuild to mend it or, if the catalog is lost, "
+                "move it away to go without its version"
+            ) from None
     deleted, known = parts.blobs.ids(TOMBSTONES), set[str]()
     with parts.catalog.writing() as db:
         for record in sorted(records, key=lambda record: record.number):

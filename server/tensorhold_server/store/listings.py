@@ -18,9 +18,11 @@ _SUGGESTED_FROM = 500
 
 
 def not_found(db: Connection, ref: Ref) -> NotFoundError:
-    latest = versions.find(db, Ref(ref.name))
+    # Without a number or a step there was no latest, whatever has been committed since.
+    latest = None if ref == Ref(ref.name) else versions.find(db, Ref(ref.name))
     if latest is None:
-        hint = keys.suggestion(ref.name, versions.name_page(db, ref.name[:1], "", _SUGGESTED_FROM))
+        known = versions.name_page(db, ref.name[:1], "", _SUGGESTED_FROM)
+        hint = keys.suggestion(ref.name, [name for name in known if name != ref.name])
         return NotFoundError(f"nothing is stored under the name {ref.name!r}{hint}")
     wanted = f"version {ref.version}" if ref.step is None else f"version with step {ref.step}"
     step = "" if latest.step is None else f", with step {latest.step}"

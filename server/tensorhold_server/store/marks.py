@@ -14,7 +14,7 @@ from tensorhold_server.store.parts import Parts, log
 def leave(parts: Parts, committed: Iterable[Record] = (), deleted: Iterable[str] = ()) -> None:
     """Mark what the catalog has just done. That stands even if this fails, so a failure is mended later."""
     try:
-        _write(parts.blobs, committed, deleted)
+        write(parts.blobs, committed, deleted)
     except Error as error:
         parts.marks_missing = True
         log.error("could not write a mark", error=str(error))
@@ -26,7 +26,7 @@ def catch_up(parts: Parts) -> None:
         mend(parts)
 
 
-def _write(blobs: Blobs, committed: Iterable[Record], deleted: Iterable[str]) -> None:
+def write(blobs: Blobs, committed: Iterable[Record], deleted: Iterable[str]) -> None:
     for record in committed:
         blobs.write_bytes(f"{COMMITS}/{record.id}", seal(record), essential=True)
     for version_id in deleted:
@@ -44,8 +44,8 @@ def mend(parts: Parts) -> None:
             unmarked = [versions.by_id(db, version_id) for version_id in holding - parts.blobs.ids(COMMITS)]
         deleted = {version_id for version_id, state in states.items() if state != VersionState.LIVE}
         # Tombstones go first, so that no deleted version is ever marked as live.
-        _write(parts.blobs, (), deleted - parts.blobs.ids(TOMBSTONES))
-        _write(parts.blobs, filter(None, unmarked), ())
+        write(parts.blobs, (), deleted - parts.blobs.ids(TOMBSTONES))
+        write(parts.blobs, filter(None, unmarked), ())
     except Error:
         parts.marks_missing = True
         raise

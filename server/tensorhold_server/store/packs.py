@@ -1,5 +1,6 @@
 """Writing a pack while hashing it, reading ranges of one, and checking one against its index."""
 
+import contextlib
 from collections.abc import Iterable
 
 from tensorhold.model.checksums import BlockHasher
@@ -60,10 +61,7 @@ def damaged_records(blobs: Blobs, index: PackIndex) -> list[int]:
     """Read a whole pack, and return the records that do not match the index."""
     layout = index.layout
     hasher, staging = BlockHasher(layout.starts, layout.sizes), scratch(BLOCK_BYTES)
-    try:
-        with blobs.open(pack_key(index.id)) as blob:
-            while count := blob.read_at(hasher.position, staging):
-                hasher.feed(staging[:count])
-    except NotFoundError:
-        pass
+    with contextlib.suppress(NotFoundError, CorruptError), blobs.open(pack_key(index.id)) as blob:
+        while count := blob.read_at(hasher.position, staging):
+            hasher.feed(staging[:count])
     return index.differing_records(hasher.digests)

@@ -45,7 +45,7 @@ class Parts:
     def sealed_manifest(self, record: Record) -> bytes:
         try:
             return self.blobs.read_bytes(record.manifest)
-        except NotFoundError as error:
+        except (NotFoundError, CorruptError) as error:
             raise CorruptError(f"{record.version.label} is damaged: {error}") from None
 
     def manifest(self, record: Record) -> Manifest:

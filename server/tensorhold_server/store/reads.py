@@ -29,7 +29,7 @@ class Reads(Part):
                 indexes = [use.index for use in opened.manifest().packs]
                 if sum(index.layout.size for index in indexes) <= 2 * SMALL_BYTES:
                     for index in indexes:
-                        with contextlib.suppress(NotFoundError):  # `read` will say which tensors it held
+                        with contextlib.suppress(NotFoundError, CorruptError):  # `read` will say more
                             opened.packs[index.id] = parts.blobs.read_bytes(pack_key(index.id))
         return opened
 

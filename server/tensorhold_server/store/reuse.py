@@ -3,6 +3,7 @@
 Checksums guard against accidents, not forgers, so pieces are never shared between names.
 """
 
+import contextlib
 import time
 
 import numpy as np
@@ -16,7 +17,7 @@ from tensorhold_server.store.packs import damaged_records
 from tensorhold_server.store.parts import Parts, log, pack_key
 
 _TRUST_SECONDS = 24 * 3600
-"""A pack that was last verified longer ago is verified before it is reused."""
+"""A pack that was last verified longer ago, or was written to since, is verified before it is reused."""
 
 
 def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
@@ -69,11 +70,9 @@ def _hold_intact(parts: Parts, upload: Upload, base_holder: str, indexes: list[P
 
 def _is_intact(parts: Parts, index: PackIndex, verified: float | None) -> bool:
     if verified is not None and time.time() - verified < _TRUST_SECONDS:
-        try:
-            with parts.blobs.open(pack_key(index.id)) as blob:
-                return blob.size == index.layout.size
-        except NotFoundError:
-            return False
+        with contextlib.suppress(NotFoundError, CorruptError), parts.blobs.open(pack_key(index.id)) as blob:
+            if blob.size == index.layout.size and blob.modified <= verified:
+                return True
     if damaged_records(parts.blobs, index):
         log.error("found a damaged pack", pack=index.id)
         return False

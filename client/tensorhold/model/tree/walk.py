@@ -39,6 +39,12 @@ def tensor_indexes(*roots: Node) -> set[int]:
     return found
 
 
+def _all_keys(node: Node, key: keys.Key) -> Iterator[str]:
+    for child_key, child in keyed_children(node, key):
+        yield child_key
+        yield from _all_keys(child, child_key)
+
+
 def subtree(root: Node, key: str) -> Node:
     node, path = root, None
     for segment in key.split("/") if children(root) is not None or key else ():
@@ -59,6 +65,8 @@ def select(root: Node, selection: keys.Selection) -> Node:
     """The tree with SKIPPED in place of all that the selection leaves out."""
     if selection.keys is None and selection.exclude is None:
         return root
+    for patterns in filter(None, (selection.keys, selection.exclude)):
+        patterns.prefer_exact(_all_keys(root, None))
 
     def prune(node: Node, key: str, inherited: bool) -> Node:
         included = selection.includes(key, inherited=inherited)
