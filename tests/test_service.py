@@ -176,8 +176,8 @@ def test_a_manifest_cannot_point_into_another_names_packs(service, name):
 
 def test_values_that_differ_by_rank_are_kept_and_a_lone_reader_gets_the_first(service, name):
     opened, manifest = staged(service, name)
-    by_rank = {"": [msgspec.msgpack.encode(0)]}
-    service.finish(opened, seal(replace(with_tree("rank 0")(manifest), rank_values=by_rank)))
+    by_rank = {"~": [msgspec.msgpack.encode(0)]}
+    service.finish(opened, seal(replace(with_tree("rank 0")(manifest), world_size=2, rank_values=by_rank)))
     assert stored(service, name).manifest.rank_values == by_rank
     assert restore(stored(service, name), LoadOptions()) == "rank 0"
 

@@ -2,20 +2,28 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any, Self
 
 import msgspec
 
+from tensorhold.formats.paddle_options import PaddleLoad, PaddleSave, add_name_table
 from tensorhold.frameworks.live import live_source
-from tensorhold.model.errors import DeadlineError, InvalidDataError
+from tensorhold.frameworks.world import find_world
+from tensorhold.model.errors import DeadlineError, InvalidDataError, NoVersionError
 from tensorhold.model.keys import Selection
 from tensorhold.model.limits import MAX_PAGE
-from tensorhold.model.service import Service
-from tensorhold.model.versions import Draft, Info, Ref, Version
+from tensorhold.model.meetings import Meetings
+from tensorhold.model.per_rank import PerRank, RankChoices, tree_of_rank
+from tensorhold.model.service import Opened
+from tensorhold.model.versions import Draft, Info, Ref, Version, whole_number
+from tensorhold.transfer import background
 from tensorhold.transfer.download import StoredSource
+from tensorhold.transfer.into import Settle
 from tensorhold.transfer.loading import deliver
+from tensorhold.transfer.reading import read_version
 from tensorhold.transfer.restore import LoadOptions
-from tensorhold.transfer.upload import upload
+from tensorhold.transfer.saving import Save
 from tensorhold.transports.connections import Pool
 from tensorhold.transports.http import HttpService
 from tensorhold.transports.retry import RetryingService
@@ -23,6 +31,7 @@ from tensorhold.transports.retry import RetryingService
 SCHEME = "th://"
 DEFAULT_URL = "http://127.0.0.1:7470"
 DEFAULT_TIMEOUT = 120.0
+DEFAULT_RANK_TIMEOUT = 600.0
 _FIRST_CONTACT_SECONDS = 2.0
 """A server that was never reached is more likely absent than restarting, so the default gives up early."""
 
@@ -66,7 +75,7 @@ class Client:
         token = token or os.environ.get("TENSORHOLD_TOKEN", "")
         self._pool = Pool(url.strip(), token.strip() or None)
         self._timeout = _checked_timeout(timeout)
-        self._connections = connections or min(max(os.cpu_count() or 4, 4), 8)
+        self._connections = whole_number("connections", connections, 1) or min(max(os.cpu_count() or 4, 4), 8)
 
     def save(
         self,
@@ -75,8 +84,12 @@ class Client:
         *,
         step: int | None = None,
         metrics: Mapping[str, Any] | None = None,
+        distributed: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
         allow_pickle: bool = False,
         timeout: float | None = None,
+        **paddle_options: Any,
     ) -> Version:
         """Store a tensor, or a tree of tensors and plain values, as the next version of a name.
 
@@ -85,11 +98,56 @@ class Client:
         Args:
             step: Versions with a step stay until they are deleted. Of those without, the last three stay.
             metrics: Numbers to list with the version, such as `{"loss": 2.1}`.
+            distributed: Save as one of the job's ranks, all of which make this call, and get one version.
+            rank: With `world_size`, the same without a framework or a launcher to ask.
             allow_pickle: Pickle whatever is not plain data, rather than refuse it.
+            paddle_options: Those of `paddle.save`. They choose a file's format, so here they change nothing.
         """
-        draft = Draft(_bare(name), step, {} if metrics is None else metrics)
-        source = live_source(state, allow_pickle=allow_pickle)
-        return upload(source, self._service(timeout), draft, self._connections)
+        save = self.start_save(
+            name,
+            step=step,
+            metrics=metrics,
+            distributed=distributed,
+            rank=rank,
+            world_size=world_size,
+            timeout=timeout,
+            **paddle_options,
+        )
+        with save.preparing():
+            background.wait()
+            source = live_source(state, allow_pickle=allow_pickle, partial=save.is_shared)
+        return save.commit(source)
+
+    def async_save(
+        self, state: Any, name: str, *, allow_pickle: bool = False, **options: Any
+    ) -> Future[Version]:
+        """`save` in the background. It returns once later changes to the state cannot reach the version."""
+        save = self.start_save(name, **options)
+        return background.submit(
+            save, lambda: live_source(state, allow_pickle=allow_pickle, partial=save.is_shared)
+        )
+
+    def start_save(
+        self,
+        name: str,
+        *,
+        step: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        distributed: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float | None = None,
+        **paddle_options: Any,
+    ) -> Save:
+        """The first half of `save`, for those who make the `Source` or commit it in a way of their own."""
+        PaddleSave.of(paddle_options, "save")
+        draft, world = (
+            Draft(_bare(name), step, {} if metrics is None else metrics),
+            find_world(distributed, rank, world_size),
+        )
+        return Save(
+            self._service(timeout), self._pool.url, draft, world, self._patience(timeout), self._connections
+        )
 
     def load(
         self,
@@ -105,8 +163,13 @@ class Client:
         sequences: Any = None,
         into: Any = None,
         strict: bool = True,
+        distributed: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        per_rank: PerRank = None,
         allow_pickle: bool = False,
         timeout: float | None = None,
+        **paddle_options: Any,
     ) -> Any:
         """Give back what was saved: the latest version, or the one with this `version` or `step`.
 
@@ -119,13 +182,46 @@ class Client:
             sequences: Take these outermost sequences of each LoD tensor, as `(start, stop)`.
             into: Fill this state in place, and return a `Loaded` rather than a tree.
             strict: If false, skip what does not match `into` rather than refuse the load.
+            distributed: Load as one of the job's ranks, all of which make this call, and get one version.
+            rank: With `world_size`, the same without a framework or a launcher to ask.
+            per_rank: For values that differed among another number of ranks: keys to "first" or "skip".
             allow_pickle: Unpickle what was saved with `allow_pickle`, which can run any code.
+            paddle_options: Those of `paddle.load`, of which `return_numpy` and `keep_name_table` count here.
         """
+        paddle = PaddleLoad.of(paddle_options, "load")
+        framework = paddle.framework(framework)
         options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences)
-        service = self._service(timeout)
-        source = StoredSource(service, service.open(Ref(_bare(name), version, step), True), self._connections)
-        outcome = deliver(source, options, into, strict)
-        return outcome if into is None else Loaded(**msgspec.structs.asdict(source.version), skipped=outcome)
+        service, world, choices = (
+            self._service(timeout),
+            find_world(distributed, rank, world_size),
+            RankChoices(per_rank),
+        )
+
+        def read(opened: Opened, settle: Settle | None) -> Any:
+            source = StoredSource(service, opened, self._connections, remote=True)
+            if world:
+                own_keys = into is None and keys is None
+                source.tree = tree_of_rank(
+                    source.manifest, world, choices, options.selection, own_keys=own_keys
+                )
+            if paddle.keep_name_table and into is None:
+                add_name_table(source)
+            outcome = deliver(source, options, into, strict, settle)
+            return (
+                outcome if into is None else Loaded(**msgspec.structs.asdict(source.version), skipped=outcome)
+            )
+
+        return read_version(service, Ref(_bare(name), version, step), world, self._patience(timeout), read)
+
+    def resume(self, name: str, *, into: Any, **options: Any) -> Loaded | None:
+        """`load` into this state, or None if the name has no version yet. All else that is amiss raises."""
+        if into is None:
+            raise InvalidDataError("resume fills state that exists; use load for fresh state")
+        try:
+            loaded: Loaded = self.load(name, into=into, **options)
+        except NoVersionError:
+            return None
+        return loaded
 
     def info(self, name: str, *, version: int | None = None, step: int | None = None) -> Info:
         """Describe a version and its tensors without reading them."""
@@ -166,7 +262,10 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self._pool.url!r})"
 
-    def _service(self, timeout: float | None = None) -> Service:
+    def _patience(self, timeout: float | None) -> float:
+        return timeout or self._timeout or DEFAULT_RANK_TIMEOUT
+
+    def _service(self, timeout: float | None = None) -> Meetings:
         chosen = _checked_timeout(timeout) or self._timeout
         total = chosen or DEFAULT_TIMEOUT
         # Half, so that a connection that died silently leaves time to try another.

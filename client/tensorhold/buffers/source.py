@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorhold.model.boxes import Box, runs
+from tensorhold.buffers.host import HostBuffer
+from tensorhold.buffers.sinks import CropSink
+from tensorhold.model.boxes import Box, Shape, runs, split
 from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.parallel import run_all
 from tensorhold.model.source import Readable, Source, Want
@@ -16,16 +18,24 @@ _SHARE_BYTES = 16 * BLOCK_BYTES
 _THREADS = 4
 
 
+Parts = list[tuple[Box, Readable]]
+
+
 class BufferSource(Source):
+    """`parts` has the buffers of the tensors that are here in boxes. Those in `buffers` go unused."""
+
     def __init__(
         self,
         tree: Node,
         tensors: Sequence[TensorSpec],
         buffers: Sequence[Readable],
         names: dict[int, str] | None = None,
+        parts: dict[int, Parts] | None = None,
     ) -> None:
         super().__init__(tree, tensors, names)
         self._buffers = buffers
+        self._parts = parts or {}
+        self.shards = {tensor: [box for box, _ in held] for tensor, held in self._parts.items()}
 
     def views(self, first: int = 0) -> Sequence[memoryview | None]:
         return [buffer.view for buffer in self._buffers[first:]]
@@ -34,7 +44,7 @@ class BufferSource(Source):
         shares: list[tuple[Readable, int, memoryview]] = []
         for want in wants:
             buffer, view = self._buffers[want.tensor], want.into.view
-            if view is None or want.box is not None:
+            if view is None or want.box is not None or want.tensor in self._parts:
                 super().read([want])
             elif len(view) > BLOCK_BYTES:
                 shares += [
@@ -45,12 +55,27 @@ class BufferSource(Source):
         run_all(lambda share: share[0].copy_out(*share[1:]), shares, _THREADS)
 
     def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:
-        spec, buffer = self.tensors[tensor], self._buffers[tensor]
+        spec = self.tensors[tensor]
+        box = box or Box.whole(spec.shape)
+        for held, buffer in self._parts.get(tensor, [(Box.whole(spec.shape), self._buffers[tensor])]):
+            if tensor not in self._parts or held.overlap(box) == box:
+                return self._chunks_of(buffer, spec, box.within(held), held.shape)
+        return self._assembled(tensor, box)
+
+    def _assembled(self, tensor: int, box: Box) -> Iterator[Chunk]:
+        spec, staging = self.tensors[tensor], scratch(_STAGING_BYTES)
+        for window in split(box, _STAGING_BYTES // spec.width) if box.size else ():
+            chunk = HostBuffer(staging[: spec.size_of(window)])
+            shared = filter(None, (held.overlap(window) for held in self.boxes(tensor)))
+            self.read([Want(tensor, part, CropSink(chunk, part, window, spec.width)) for part in shared])
+            yield chunk.view
+
+    def _chunks_of(self, buffer: Readable, spec: TensorSpec, box: Box, shape: Shape) -> Iterator[Chunk]:
         view = buffer.view
         staging = scratch(
             0 if view is not None else min(spec.nbytes, _STAGING_BYTES if self.repeatable else BLOCK_BYTES)
         )
-        for first, length in runs(box or Box.whole(spec.shape), spec.shape):
+        for first, length in runs(box, shape):
             start, stop = first * spec.width, (first + length) * spec.width
             if view is not None:
                 yield view[start:stop]

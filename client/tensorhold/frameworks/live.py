@@ -1,31 +1,56 @@
 """Live state as a source."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import msgspec
 
 from tensorhold import frameworks
-from tensorhold.buffers.source import BufferSource
-from tensorhold.frameworks.base import Adopted, Framework, Memory
+from tensorhold.buffers.host import EMPTY
+from tensorhold.buffers.source import BufferSource, Parts
+from tensorhold.frameworks.base import Adopted, Framework
 from tensorhold.frameworks.objects import encode_object, pickled
+from tensorhold.model.boxes import tiles
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer, Source
-from tensorhold.model.tensors import TensorSpec, Wrapper
+from tensorhold.model.tensors import Shard, Shards, TensorSpec, Wrapper
 from tensorhold.model.tree.encode import Encode, encode_tree
 from tensorhold.model.tree.nodes import Node
 
 
-def live_source(state: object, *, allow_pickle: bool = False) -> Source:
-    """Describe a tree without copying its tensors. Whatever cannot be stored is refused here."""
+def live_source(state: object, *, allow_pickle: bool = False, partial: bool = False) -> Source:
+    """Describe a tree without copying its tensors. Whatever cannot be stored is refused here.
+
+    `partial` allows shards that other ranks complete.
+    """
     tensors: list[TensorSpec] = []
     buffers: list[Buffer] = []
     names: dict[int, str] = {}
-    indexes: dict[Memory, int] = {}
+    indexes: dict[Hashable, int] = {}
+    parts: dict[int, Parts] = {}
     other = functools.partial(encode_object, allow_pickle=allow_pickle)
 
+    def encode_shards(value: Shard | Shards) -> Node:
+        shards = value.parts if isinstance(value, Shards) else [value]
+        adopted = {shard.box: framework_of_data(shard).adopt(shard.data) for shard in shards}
+        first, _, _, name = next(iter(adopted.values()))
+        spec = first.replace(shape=shards[0].global_shape)
+        if any(other.dtype != spec.dtype for other, *_ in adopted.values()):
+            raise UnsupportedError("its shards differ in dtype")
+        if not (partial or tiles(adopted, spec.shape)):
+            raise UnsupportedError("it is only a shard of a tensor; save on every rank with distributed=True")
+        identity = (spec, *((box, memory) for box, (_, _, memory, _) in adopted.items()))
+        if (index := indexes.setdefault(identity, len(tensors))) == len(tensors):
+            tensors.append(spec)
+            buffers.append(EMPTY)
+            parts[index] = [(box, buffer) for box, (_, buffer, _, _) in adopted.items()]
+            names.update({index: name} if name else {})
+        return index
+
     def encoder_for(kind: type) -> Encode:
+        if issubclass(kind, Shard | Shards):
+            return encode_shards
         if (adopt := adopter_for(kind)) is None:
             return other
 
@@ -46,7 +71,7 @@ def live_source(state: object, *, allow_pickle: bool = False) -> Source:
 
         return encode_tensor
 
-    return BufferSource(encode_tree(state, encoder_for, other), tensors, buffers, names)
+    return BufferSource(encode_tree(state, encoder_for, other), tensors, buffers, names, parts)
 
 
 def adopter_for(kind: type) -> Callable[[Any], Adopted] | None:
@@ -68,7 +93,7 @@ def _adopt_wrapped(wrapper: Wrapper) -> Adopted:
     return spec, buffer, msgspec.structs.replace(memory, spec=spec), name
 
 
-def framework_of_data(wrapper: Wrapper) -> Framework:
+def framework_of_data(wrapper: Wrapper | Shard) -> Framework:
     if framework := frameworks.of_tensor(type(wrapper.data)):
         return framework
     raise UnsupportedError(f"a {type(wrapper).__name__} holds a tensor, not a {type(wrapper.data).__name__}")

@@ -34,7 +34,7 @@ class Box(msgspec.Struct, frozen=True, gc=False):
         return (*(slice(*span) for span in self.spans), ...)
 
     def lies_in(self, shape: Shape) -> bool:
-        return len(shape) == len(self.shape) and all(
+        return len(shape) == len(self.shape) == len(self.offset) and all(
             0 <= start <= stop <= limit for (start, stop), limit in zip(self.spans, shape, strict=True)
         )
 

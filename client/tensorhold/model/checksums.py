@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tensorhold.model.errors import CorruptError, InvalidDataError
+from tensorhold.model.errors import CorruptError, Error, InvalidDataError
 from tensorhold.model.limits import BLOCK_BYTES
 
 Integers = NDArray[np.int64]
@@ -29,13 +29,13 @@ def seal(document: object) -> bytes:
     return _ENVELOPE.pack(_MAGIC, FORMAT_VERSION, digest(payload)) + payload
 
 
-def unseal(sealed: bytes, kind: type[T], what: str) -> T:
+def unseal(sealed: bytes, kind: type[T], what: str, damaged: type[Error] = CorruptError) -> T:
     payload = memoryview(sealed)[_ENVELOPE.size :]
     magic, version, checksum = _ENVELOPE.unpack(sealed[: _ENVELOPE.size].ljust(_ENVELOPE.size))
     if magic != _MAGIC or checksum != digest(payload):
-        raise CorruptError(f"{what} is damaged: its checksum does not match")
+        raise damaged(f"{what} is damaged: its checksum does not match")
     if version != FORMAT_VERSION:
-        raise CorruptError(f"{what} is damaged, or has format {version} and needs a newer Tensorhold")
+        raise damaged(f"{what} is damaged, or has format {version} and needs a newer Tensorhold")
     try:
         return msgspec.msgpack.decode(payload, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -18,6 +18,12 @@ class NotFoundError(Error, FileNotFoundError, LookupError):
     status = 404
 
 
+class NoVersionError(NotFoundError):
+    """The name has no version at all."""
+
+    code = "no-version"
+
+
 class InvalidDataError(Error, ValueError):
     """The input is malformed, contradicts itself or is past a limit."""
 
@@ -72,7 +78,7 @@ class UnavailableError(Error, ConnectionError):
     status = 503
 
 
-_KINDS: list[type[Error]] = [Error, UnsupportedError, *Error.__subclasses__()]
+_KINDS: list[type[Error]] = [Error, NoVersionError, UnsupportedError, *Error.__subclasses__()]
 BY_CODE = {kind.code: kind for kind in _KINDS}
 
 

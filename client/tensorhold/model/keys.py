@@ -10,9 +10,18 @@ from tensorhold.model.errors import InvalidDataError
 Key = str | None
 """None is the root, which differs from the key "" below it."""
 
+ROOT = "~"
+"""Stands for the root where text is needed. No key is spelled so."""
+
 
 def join(parent: Key, segment: str) -> str:
     return segment if parent is None else f"{parent}/{segment}"
+
+
+def lineage(key: str) -> list[str]:
+    """A key, then the keys of the containers around it."""
+    parts = key.split("/")
+    return ["/".join(parts[:length]) for length in range(len(parts), 0, -1)]
 
 
 def shown(key: Key) -> str:

@@ -10,6 +10,8 @@ PACK_BYTES = 64 * MIB
 """Writers fill packs to about this size."""
 SMALL_BYTES = MIB
 """A version up to this size is saved, or loaded, in one request."""
+CROP_BYTES = 4 * MIB
+"""The most that a store cuts out for a reader in one call."""
 
 MAX_NAME_BYTES = 512
 MAX_RANK = 64
@@ -24,6 +26,7 @@ MAX_MANIFEST_BYTES = 256 * MIB
 MAX_PACK_BYTES = 2 * PACK_BYTES
 MAX_VERSION_BYTES = 8 << 40
 MAX_INTEGER = (1 << 63) - 1
+MAX_WORLD_SIZE = 65_536
 MAX_PAGE = 10_000
 
 

@@ -5,9 +5,10 @@ million pieces cost no million objects.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -41,7 +42,7 @@ def _all_below(values: Integers, limit: int) -> bool:
     return not len(values) or bool(values.min() >= 0 and values.max() < limit)
 
 
-def _decode_tree(document: bytes) -> Node:
+def decode_tree(document: bytes) -> Node:
     try:
         return msgspec.msgpack.decode(document)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -116,6 +117,11 @@ class PackIndex(msgspec.Struct, frozen=True):
         return [record for record, expected in enumerate(self.record_digests()) if found[record] != expected]
 
 
+class Placed(Protocol):
+    tensor: int
+    box: Box | None
+
+
 class PackUse(msgspec.Struct, frozen=True, dict=True):
     """The pieces of a version that lie in one pack. A piece is a box of a tensor, held by one record."""
 
@@ -124,6 +130,11 @@ class PackUse(msgspec.Struct, frozen=True, dict=True):
     tensor_column: bytes
     box_column: bytes
     """The offset and then the shape of each piece that is less than its whole tensor."""
+
+    @classmethod
+    def of(cls, index: PackIndex, pieces: Sequence[Placed], records: Sequence[int]) -> "PackUse":
+        boxes = [number for piece in pieces if (box := piece.box) for number in box.offset + box.shape]
+        return cls(index, to_column(records), to_column([piece.tensor for piece in pieces]), to_column(boxes))
 
     @cached_property
     def records(self) -> Integers:
@@ -146,8 +157,16 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
     tensor_names: dict[int, str]
     """The names that their framework gave to tensors."""
     packs: list[PackUse]
+    world_size: int = 1
     rank_values: dict[str, list[bytes]] = {}
-    """For each key whose value differs by rank, the trees of ranks 1 and up. The main tree is rank 0's."""
+    """For each key whose value differs by rank, the trees of ranks 1 and up, or b"" for those without it.
+
+    The main tree has the value of the first rank that had the key.
+    """
+    rank_keys: dict[str, list[int]] = {}
+    """For each key that not all ranks had of those that had its dict, the ranks that did."""
+    model_buffers: list[str] = []
+    """Keys of a model's buffers, for which rank 0's value serves a world of another size."""
 
     @classmethod
     def without_packs(cls, tree: Node, tensors: Sequence[TensorSpec], names: dict[int, str]) -> "Manifest":
@@ -163,7 +182,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def tree(self) -> Node:
-        return _decode_tree(self.tree_document)
+        return decode_tree(self.tree_document)
 
     @cached_property
     def tensors(self) -> list[TensorSpec]:
@@ -193,7 +212,14 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
     def keys_of(self, tensors: Iterable[int]) -> list[str]:
         """The keys of some tensors, for a message."""
         wanted = set(tensors)
-        return [key for key, tensor in tensor_keys(self.tree) if tensor in wanted]
+        found = [key for key, tensor in tensor_keys(self.tree) if tensor in wanted]
+        found += [key for key, tree in self._rank_trees() if wanted & tensor_indexes(tree)]
+        return list(dict.fromkeys(found))
+
+    def _rank_trees(self) -> Iterator[tuple[str, Node]]:
+        return (
+            (key, decode_tree(it)) for key, documents in self.rank_values.items() for it in documents if it
+        )
 
     def keys_in(self, pack: PackUse, records: Sequence[int] | Integers) -> list[str]:
         return self.keys_of(pack.tensors[np.isin(pack.records, records)].tolist())
@@ -214,17 +240,21 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         check_limit("tensors", len(self.spec_column) // 8, limits.MAX_TENSORS)
         check_limit("bytes in a version", self.nbytes, limits.MAX_VERSION_BYTES)
 
-    def check(self) -> None:
-        """Refuse a manifest from outside unless each element of each tensor lies in exactly one record."""
+    def check_tree(self) -> None:
         numbers = from_column(self.spec_column)
         _require(_all_below(numbers, len(self.specs)), "a tensor has no description")
         self.check_limits()
-        by_rank = [
-            _decode_tree(document) for documents in self.rank_values.values() for document in documents
-        ]
-        check_grammar([self.tree, *by_rank], len(numbers))
-        used = tensor_indexes(self.tree, *by_rank)
+        _require(
+            {len(it) + 1 for it in self.rank_values.values()} <= {self.world_size}, "a rank has no value"
+        )
+        trees = [self.tree, *(tree for _, tree in self._rank_trees())]
+        check_grammar(trees, len(numbers))
+        used = tensor_indexes(*trees)
         _require(len(used) == len(numbers) and min(used, default=0) == 0, "a tensor is not in the tree")
+
+    def check(self) -> None:
+        """Refuse a manifest from outside unless each element of each tensor lies in exactly one record."""
+        self.check_tree()
         _require(len({pack.index.id for pack in self.packs}) == len(self.packs), "a pack is listed twice")
         boxes: defaultdict[int, list[Box]] = defaultdict(list)
         for pack in self.packs:
@@ -238,7 +268,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         nothing = [np.empty(0, np.int64)]
         owners = np.concatenate([pack.tensors for pack in self.packs] or nothing)
         sizes = np.concatenate([pack.sizes for pack in self.packs] or nothing)
-        faulty = np.flatnonzero(np.bincount(owners, sizes, len(numbers)) != self.tensor_sizes).tolist()
+        faulty = np.flatnonzero(np.bincount(owners, sizes, len(self.tensors)) != self.tensor_sizes).tolist()
         faulty += [tensor for tensor, parts in boxes.items() if not tiles(parts, self.tensors[tensor].shape)]
         if faulty:
             raise InvalidDataError(f"the pieces of {some(self.keys_of(faulty))} leave a gap or overlap")

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import msgspec
 
+from tensorhold.model.boxes import Box
 from tensorhold.model.checksums import unseal
 from tensorhold.model.errors import ConflictError, some
 from tensorhold.model.manifest import Layout, Manifest, PackIndex
@@ -52,6 +53,13 @@ class Opened(msgspec.Struct, frozen=True):
         return unseal(self.sealed_manifest, Manifest, f"the manifest of {self.version.label}")
 
 
+class Cropped(msgspec.Struct, frozen=True):
+    """The store has checked the writer's checksums. This one is for the way from there."""
+
+    data: memoryview
+    digest: bytes
+
+
 class NamePage(msgspec.Struct, frozen=True):
     names: list[str]
     next: str | None
@@ -96,6 +104,9 @@ class Service(Protocol):
 
     def read(self, version_id: str, pack_id: str, ranges: Ranges) -> AbstractContextManager[Reader]:
         """The bytes of these ranges, back to back. The caller checks them against the manifest."""
+
+    def crop(self, version_id: str, boxes: list[tuple[int, Box]]) -> Cropped:
+        """Boxes of tensors, cut out by the store, for a reader that would drop most of their blocks."""
 
     def report_damage(self, version_id: str, pack_id: str) -> None:
         """Have a pack verified before it is reused."""

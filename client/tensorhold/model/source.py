@@ -58,6 +58,15 @@ class Source(ABC):
         self.tree = tree
         self.tensors = tensors
         self.names = names or {}
+        self.shards: dict[int, list[Box]] = {}
+        """For the tensors that are here in boxes, perhaps not all of them, those boxes."""
+        self.model_buffers: list[str] = []
+        """The keys of a model's buffers, such as batch-norm statistics."""
+
+    def boxes(self, tensor: int) -> list[Box]:
+        """What this source has of a tensor's elements."""
+        boxes = self.shards.get(tensor, [Box.whole(self.tensors[tensor].shape)])
+        return [box for box in boxes if box.size]
 
     def views(self, first: int = 0) -> Sequence[memoryview | None]:
         """From this tensor on, the bytes of each that can be had without a copy and a call of its own."""

@@ -64,6 +64,9 @@ class TensorSpec(msgspec.Struct, frozen=True, dict=True, cache_hash=True, omit_d
     def nbytes(self) -> int:
         return prod(self.shape) * self.width
 
+    def size_of(self, box: Box | None) -> int:
+        return self.nbytes if box is None else box.size * self.width
+
     def replace(self, **changes: Any) -> "TensorSpec":
         return TensorSpec(**{**msgspec.structs.asdict(self), **changes})
 
@@ -131,16 +134,24 @@ class Shard:
                 f"a shard of {list(shape)} at {list(self.offset)} lies outside {list(self.global_shape)}"
             )
 
-    def describe(self, data: TensorSpec) -> TensorSpec:
-        if data.shape != self.global_shape:
-            raise UnsupportedError("it is only a shard of a tensor; store the whole, or its .data")
-        return data
+    @property
+    def box(self) -> Box:
+        return Box(self.offset, tuple(self.data.shape))
 
     def __repr__(self) -> str:
         return f"Shard({self.data!r}, offset={self.offset}, global_shape={self.global_shape})"
 
 
-Wrapper = DenseTensor | SelectedRows | Shard
+class Shards:
+    """Several boxes of one tensor that one process holds, as it does with several devices."""
+
+    def __init__(self, parts: Iterable[Shard]) -> None:
+        self.parts = list(parts)
+        if len({part.global_shape for part in self.parts}) != 1:
+            raise InvalidDataError("Shards are one or more of Shard, with one global shape")
+
+
+Wrapper = DenseTensor | SelectedRows
 
 
 def wrapped(tensor: Any, spec: TensorSpec) -> Any:

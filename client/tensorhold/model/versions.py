@@ -23,7 +23,7 @@ def fresh_id() -> str:
     return secrets.token_hex(16)
 
 
-def _whole(what: str, value: Any, least: int) -> int | None:
+def whole_number(what: str, value: Any, least: int) -> int | None:
     """Take an integer of any library, but nothing that would have to be rounded."""
     if value is None:
         return None
@@ -58,7 +58,7 @@ class Draft(msgspec.Struct):
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        self.step = _whole("step", self.step, 0)
+        self.step = whole_number("step", self.step, 0)
         if not isinstance(self.metrics, Mapping):
             raise InvalidDataError("metrics are a dict of numbers, such as {'loss': 2.1}")
         self.metrics = {str(name): _metric(name, value) for name, value in self.metrics.items()}
@@ -73,11 +73,13 @@ class Ref(msgspec.Struct):
     name: str
     version: int | None = None
     step: int | None = None
+    id: str = ""
+    """Overrides the rest, and finds even a version that has just been deleted."""
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        self.version = _whole("version", self.version, 1)
-        self.step = _whole("step", self.step, 0)
+        self.version = whole_number("version", self.version, 1)
+        self.step = whole_number("step", self.step, 0)
         if self.version is not None and self.step is not None:
             raise InvalidDataError("give either a version or a step, not both")
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tensorhold.buffers.source import BufferSource
 from tensorhold.frameworks.base import Memory
+from tensorhold.model.boxes import Box
 from tensorhold.model.source import Buffer, Source
 from tensorhold.transfer.packs import Piece, hash_piece
 
@@ -11,12 +12,13 @@ from tensorhold.transfer.packs import Piece, hash_piece
 class Target(NamedTuple):
     key: str
     tensor: int
+    box: Box | None
     memory: Memory
     buffer: Buffer
 
 
-def checksum(source: Source, tensor: int) -> bytes:
-    return hash_piece(source, Piece(tensor, None, source.tensors[tensor].nbytes, None))
+def checksum(source: Source, tensor: int, box: Box | None = None) -> bytes:
+    return hash_piece(source, Piece(tensor, box, source.tensors[tensor].size_of(box), None))
 
 
 def overwritten(source: Source, targets: list[Target]) -> list[str]:
@@ -36,5 +38,5 @@ def overwritten(source: Source, targets: list[Target]) -> list[str]:
         target.key
         for target in (targets[at] for at in sorted(suspects))
         if checksum(BufferSource(0, [target.memory.spec], [target.buffer]), 0)
-        != checksum(source, target.tensor)
+        != checksum(source, target.tensor, target.box)
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorhold.model.parallel import run_all
 from tensorhold.model.service import Opened, Ranges, Service
 from tensorhold.model.source import Source, Want
 from tensorhold.model.streams import Chunk, ChunkReader, Reader, fill, scratch
+from tensorhold.transfer.crops import read_cropped
 from tensorhold.transfer.plan import ReadPlan, blocks_in_order, plan_reads
 
 _BRIDGE_BYTES = 512
@@ -43,16 +45,36 @@ class _BlockStream:
 
 
 class StoredSource(Source):
-    def __init__(self, service: Service, opened: Opened, workers: int = 1) -> None:
+    def __init__(self, service: Service, opened: Opened, workers: int = 1, *, remote: bool = False) -> None:
+        """A `remote` service is asked to cut out the boxes whose blocks would be mostly waste."""
         self.manifest = opened.manifest()
         super().__init__(self.manifest.tree, self.manifest.tensors, self.manifest.tensor_names)
         self.version = opened.version
         self._service = service
         self._packs_at_hand = opened.packs
         self._workers = workers
+        self._remote = remote and not opened.packs
 
     def read(self, wants: Iterable[Want]) -> None:
-        run_all(self._deliver, plan_reads(self.manifest, wants), self._workers)
+        wants = list(wants)
+        plans = plan_reads(self.manifest, wants)
+        if self._remote and (waste := sum((plan.waste for plan in plans), Counter[int]())):
+            narrow = {
+                id(want)
+                for want in wants
+                if waste[id(want.into)] > BLOCK_BYTES + self.tensors[want.tensor].size_of(want.box) // 12
+            }
+            read_cropped(
+                self._service,
+                self.version.id,
+                self.tensors,
+                [it for it in wants if id(it) in narrow],
+                self._workers,
+            )
+            plans = (
+                plan_reads(self.manifest, [it for it in wants if id(it) not in narrow]) if narrow else plans
+            )
+        run_all(self._deliver, plans, self._workers)
 
     def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:
         spec = self.tensors[tensor]

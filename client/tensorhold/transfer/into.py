@@ -1,7 +1,7 @@
 """Fill existing state from a source. Everything is compared before anything changes."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 from tensorhold import frameworks
@@ -10,33 +10,41 @@ from tensorhold.frameworks.live import framework_of_data
 from tensorhold.model import keys
 from tensorhold.model.errors import InvalidDataError, UnsupportedError, some
 from tensorhold.model.source import Source, Want
-from tensorhold.model.tensors import DenseTensor, SelectedRows, Wrapper, wrapped
+from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard, Shards, Wrapper, wrapped
 from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import MAPPINGS, SEQUENCES, SKIPPED, Node, children
+from tensorhold.model.tree.walk import leaves
 from tensorhold.transfer.aliases import Target, checksum, overwritten
 from tensorhold.transfer.restore import LoadOptions
 
 _MISMATCHES_SHOWN = 20
 _SEQUENCE_TYPES = (list, tuple, deque)
 
+Settle = Callable[[list[str]], list[str]]
+"""Given the stored keys that this rank has no place for, says for which of them no other rank has one."""
+
 Slot = tuple[Any, Any]
 """A container, and a key or position in it."""
 
 
-def load_into(source: Source, target: object, options: LoadOptions, *, strict: bool) -> dict[str, str]:
+def load_into(
+    source: Source, target: object, options: LoadOptions, *, strict: bool, settle: Settle | None = None
+) -> dict[str, str]:
     """Fill the target's tensors and set its plain values. Returns why each skipped key was skipped."""
     matcher = _Matcher(source, options)
     matcher.match(source.tree, target, None, None, included=False)
     mismatches = matcher.mismatches
-    if strict and mismatches:
-        lines = [f"  {key!r}: {why}" for key, why in list(mismatches.items())[:_MISMATCHES_SHOWN]]
-        if len(mismatches) > len(lines):
-            lines.append(f"  and {len(mismatches) - len(lines)} more")
-        heading = "into= does not match what is stored, so nothing was changed (strict=False loads the rest):"
-        raise InvalidDataError("\n".join([heading, *lines]))
+    if settle:
+        spare = [
+            leaf for key, node in matcher.spare.items() for leaf, it in leaves(node, key) if it is not SKIPPED
+        ]
+        mismatches = {key: why for key, why in mismatches.items() if key not in matcher.spare}
+        _refuse(mismatches, strict)
+        mismatches |= dict.fromkeys(settle(spare), "it is stored, but no rank's into= has such a key")
+    _refuse(mismatches, strict)
     targets = list(matcher.targets.values())
     try:
-        source.read([Want(each.tensor, None, each.buffer) for each in targets])
+        source.read([Want(each.tensor, each.box, each.buffer) for each in targets])
     finally:
         for framework, tensors in matcher.written.items():
             framework.written(tensors)
@@ -49,6 +57,15 @@ def load_into(source: Source, target: object, options: LoadOptions, *, strict: b
     return mismatches
 
 
+def _refuse(mismatches: dict[str, str], strict: bool) -> None:
+    if strict and mismatches:
+        lines = [f"  {key!r}: {why}" for key, why in list(mismatches.items())[:_MISMATCHES_SHOWN]]
+        if len(mismatches) > len(lines):
+            lines.append(f"  and {len(mismatches) - len(lines)} more")
+        heading = "into= does not match what is stored, so nothing was changed (strict=False loads the rest):"
+        raise InvalidDataError("\n".join([heading, *lines]))
+
+
 def _entries(target: object) -> list[tuple[str, Any]] | None:
     if isinstance(target, Mapping):
         return list(zip(keys.segments(list(target)), target.values(), strict=True))
@@ -58,7 +75,7 @@ def _entries(target: object) -> list[tuple[str, Any]] | None:
 
 
 def _is_tensor(target: object) -> bool:
-    return isinstance(target, Wrapper) or frameworks.of_tensor(type(target)) is not None
+    return isinstance(target, Wrapper | Shard | Shards) or frameworks.of_tensor(type(target)) is not None
 
 
 def _is_replaceable(target: object, *, by_container: bool) -> bool:
@@ -82,6 +99,7 @@ class _Matcher:
         self._options = options
         self.targets: dict[Hashable, Target] = {}
         self.mismatches: dict[str, str] = {}
+        self.spare: dict[str, Node] = {}
         self.written: defaultdict[Framework, list[Any]] = defaultdict(list)
         self.assignments: list[tuple[Slot, Any]] = []
 
@@ -120,6 +138,7 @@ class _Matcher:
                 self.match(node, target[name], keys.join(key, segment), (target, name), included=included)
             elif node is not SKIPPED:
                 self.mismatches[keys.join(key, segment)] = "it is stored, but into= has no such key"
+                self.spare[keys.join(key, segment)] = node
         extra = [name for name in target_names if name in unmatched]
         for name, segment in zip(extra, keys.segments([*stored_names, *extra])[len(nodes) :], strict=True):
             if self._selected(target[name], keys.join(key, segment), included):
@@ -144,17 +163,24 @@ class _Matcher:
         return None
 
     def _match_tensor(self, index: int, target: Any, key: keys.Key) -> str | None:
-        stored, in_wrapper = self._source.tensors[index], isinstance(target, DenseTensor | SelectedRows)
+        if isinstance(target, Shards):
+            return next(filter(None, [self._match_tensor(index, part, key) for part in target.parts]), None)
+        stored, in_wrapper = self._source.tensors[index], isinstance(target, Wrapper)
+        box, holds_data = (
+            target.box if isinstance(target, Shard) else None,
+            isinstance(target, Wrapper | Shard),
+        )
         try:
-            framework = framework_of_data(target) if in_wrapper else frameworks.of_tensor(type(target))
+            framework = framework_of_data(target) if holds_data else frameworks.of_tensor(type(target))
             if framework is None:
                 return f"a tensor is stored, but into= has a {type(target).__name__}"
-            tensor = target.data if in_wrapper else target
+            tensor = target.data if holds_data else target
             spec, buffer, memory, _ = framework.adopt(tensor)
         except UnsupportedError as error:
             return str(error)
-        if spec.shape != stored.shape or spec.dtype != stored.dtype:
-            return f"{stored} is stored, but into= has {spec}"
+        whole = spec if box is None else spec.replace(shape=target.global_shape)
+        if whole.shape != stored.shape or whole.dtype != stored.dtype:
+            return f"{stored} is stored, but into= has {whole}"
         if (stored.rows is not None) != isinstance(target, SelectedRows):
             return "SelectedRows load only into SelectedRows"
         if not in_wrapper and (spec.lod or None) != (stored.lod or None):
@@ -166,12 +192,14 @@ class _Matcher:
         if in_wrapper:
             filled = DenseTensor(tensor) if stored.is_bare else wrapped(tensor, stored)
             self.assignments += [((vars(target), field), value) for field, value in vars(filled).items()]
-        mine = Target(key or "", index, memory, buffer)
+        mine = Target(key or "", index, box, memory, buffer)
         first = self.targets.setdefault(
             (memory.address, spec.dtype, spec.shape, memory.strides, memory.reading), mine
         )
         if first is mine:
             self.written[framework].append(tensor)
-        elif first.tensor != index and checksum(self._source, first.tensor) != checksum(self._source, index):
+        elif (first.tensor, first.box) != (index, box) and (
+            checksum(self._source, first.tensor, first.box) != checksum(self._source, index, box)
+        ):
             return f"it shares memory with {first.key!r}, but their stored values differ"
         return None

@@ -1,6 +1,6 @@
 """Cut tensors into pieces, and lay the pieces out in packs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import msgspec
@@ -10,7 +10,7 @@ from tensorhold.formats import dense
 from tensorhold.model.boxes import Box, split
 from tensorhold.model.checksums import BlockHasher, digest
 from tensorhold.model.limits import BLOCK_BYTES, KIB, PACK_BYTES
-from tensorhold.model.manifest import Layout, PackIndex, PackUse, to_column
+from tensorhold.model.manifest import Layout, to_column
 from tensorhold.model.source import Source
 from tensorhold.model.streams import Chunk
 from tensorhold.model.tensors import TensorSpec
@@ -34,9 +34,12 @@ def cut(source: Source, first: int = 0) -> list[Piece]:
     for tensor, (spec, view) in enumerate(
         zip(source.tensors[first:], source.views(first), strict=True), first
     ):
-        if spec.nbytes > PACK_BYTES:
-            boxes = split(Box.whole(spec.shape), PACK_BYTES // spec.width)
-            pieces += [Piece(tensor, box, box.size * spec.width, None) for box in boxes]
+        if spec.nbytes > PACK_BYTES or tensor in source.shards:
+            for held in source.boxes(tensor):
+                for box in split(held, PACK_BYTES // spec.width):
+                    pieces.append(
+                        Piece(tensor, None if box.shape == spec.shape else box, spec.size_of(box), None)
+                    )
         elif spec.nbytes:
             pieces.append(Piece(tensor, None, spec.nbytes, view))
     return pieces
@@ -49,11 +52,6 @@ def hash_piece(source: Source, piece: Piece) -> bytes:
     for chunk in source.chunks(piece.tensor, piece.box):
         hasher.feed(memoryview(chunk))
     return hasher.digests
-
-
-def use_of(index: PackIndex, pieces: Sequence[Piece], records: Sequence[int]) -> PackUse:
-    boxes = [number for piece in pieces if (box := piece.box) for number in box.offset + box.shape]
-    return PackUse(index, to_column(records), to_column([piece.tensor for piece in pieces]), to_column(boxes))
 
 
 def _record_header(spec: TensorSpec, piece: Piece, position: int) -> bytes:

@@ -1,6 +1,6 @@
 """The planner: which stored blocks a set of wanted boxes needs, and where each block goes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,6 +20,8 @@ class ReadPlan:
         self.blocks: list[int] = []
         self.sinks: list[Sink] = []
         self.offsets: list[int] = []
+        self.waste: Counter[int] = Counter()
+        """The bytes that are read only to be dropped, by the identity of the wanted sink."""
 
     def add(self, first_block: int, offsets: Iterable[int], sink: Sink, shift: int = 0) -> None:
         """Take the blocks at these offsets of a record."""
@@ -76,7 +78,9 @@ def _add_overlap(plan: ReadPlan, first_block: int, given: Box, wanted: Box, widt
         plan.add(first_block, offsets, sink, start * width)
     else:
         crop = CropSink(sink, given, wanted, width)
-        plan.add(first_block, (at for at in offsets if crop.needs(at, min(at + BLOCK_BYTES, size))), crop)
+        needed = [at for at in offsets if crop.needs(at, min(at + BLOCK_BYTES, size))]
+        plan.add(first_block, needed, crop)
+        plan.waste[id(sink)] += sum(min(BLOCK_BYTES, size - at) for at in needed) - shared.size * width
 
 
 def blocks_in_order(manifest: Manifest, tensor: int) -> list[tuple[PackUse, range]] | None:

@@ -5,6 +5,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 
+import msgspec
+
 from tensorhold.model.checksums import seal
 from tensorhold.model.errors import Error
 from tensorhold.model.limits import MAX_VERSION_BYTES, SMALL_BYTES, check_limit
@@ -14,7 +16,7 @@ from tensorhold.model.service import NEW, SCATTERED, Service, Upload, changed_wh
 from tensorhold.model.source import Source
 from tensorhold.model.streams import Chunk
 from tensorhold.model.versions import Draft, Version
-from tensorhold.transfer.packs import PackPlan, Piece, cut, hash_piece, plan_packs, use_of
+from tensorhold.transfer.packs import PackPlan, Piece, cut, hash_piece, plan_packs
 
 _TRIES_IF_GARBLED = 3
 
@@ -25,22 +27,22 @@ def upload(source: Source, service: Service, draft: Draft, workers: int) -> Vers
     A repeatable source is hashed in full before any of it is sent. If every block then arrives with the
     same checksum, the version is the state of one moment, whatever other threads were doing.
     """
-    manifest = _manifest(source)
+    manifest = manifest_of(source)
     if source.repeatable:
         pieces = cut(source)
         plans = plan_packs(source, pieces)
-        run_all(lambda plan: _hash(source, plan), plans, workers)
+        hash_pieces(source, plans, workers)
         if manifest.nbytes <= SMALL_BYTES and len(plans) <= 1:
             sealed = seal(manifest.with_packs(_use(plan, "", _digests(plan)) for plan in plans))
             pack = b"".join(bytes(chunk) for plan in plans for chunk in plan)
             return service.put_small(draft, sealed, pack)
-    attempt = _Attempt(source, manifest, service, service.begin(draft))
+    attempt = Attempt(source, manifest, service, service.begin(draft))
     try:
         if source.repeatable:
             packs = attempt.send(pieces, plans, workers)
         else:
             packs = attempt.send_stream()
-            manifest = _manifest(source)
+            manifest = manifest_of(source)
         return service.finish(attempt.upload, seal(manifest.with_packs(packs)))
     except BaseException:
         with contextlib.suppress(Error):  # the upload expires anyway
@@ -48,13 +50,21 @@ def upload(source: Source, service: Service, draft: Draft, workers: int) -> Vers
         raise
 
 
-def _manifest(source: Source) -> Manifest:
-    return Manifest.without_packs(source.tree, source.tensors, source.names)
+def manifest_of(source: Source) -> Manifest:
+    manifest = Manifest.without_packs(source.tree, source.tensors, source.names)
+    return (
+        msgspec.structs.replace(manifest, model_buffers=source.model_buffers)
+        if source.model_buffers
+        else manifest
+    )
 
 
-def _hash(source: Source, plan: PackPlan) -> None:
-    for piece in plan.pieces:
-        piece.digests = hash_piece(source, piece)
+def hash_pieces(source: Source, plans: list[PackPlan], workers: int) -> None:
+    def hash_pack(plan: PackPlan) -> None:
+        for piece in plan.pieces:
+            piece.digests = hash_piece(source, piece)
+
+    run_all(hash_pack, plans, workers)
 
 
 def _digests(plan: PackPlan) -> bytes:
@@ -62,10 +72,10 @@ def _digests(plan: PackPlan) -> bytes:
 
 
 def _use(plan: PackPlan, pack_id: str, digests: bytes) -> PackUse:
-    return use_of(PackIndex(pack_id, plan.layout, digests), plan.pieces, range(len(plan.pieces)))
+    return PackUse.of(PackIndex(pack_id, plan.layout, digests), plan.pieces, range(len(plan.pieces)))
 
 
-class _Attempt:
+class Attempt:
     def __init__(self, source: Source, manifest: Manifest, service: Service, upload: Upload) -> None:
         self._source = source
         self._manifest = manifest
@@ -83,14 +93,17 @@ class _Attempt:
                 by_home[home].append(position)
             chosen = {home: [pieces[position] for position in found] for home, found in by_home.items()}
             kept = [
-                use_of(index, chosen[home], records[by_home[home]].tolist())
+                PackUse.of(index, chosen[home], records[by_home[home]].tolist())
                 for home, index in enumerate(reuse.packs)
             ]
             # Unchanged pieces get packs of their own, which the next save can then reuse whole.
             plans = [
                 plan for why in (NEW, SCATTERED) for plan in plan_packs(self._source, chosen.get(why, []))
             ]
-        return kept + run_all(self._put_checked, plans, workers)
+        return kept + self.put_all(plans, workers)
+
+    def put_all(self, plans: list[PackPlan], workers: int) -> list[PackUse]:
+        return run_all(self._put_checked, plans, workers)
 
     def _put_checked(self, plan: PackPlan) -> PackUse:
         expected = _digests(plan)

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
+from tensorhold.model.boxes import Box
 from tensorhold.model.manifest import Layout
-from tensorhold.model.service import NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
+from tensorhold.model.meetings import Failure, Seat, Stage, Standing
+from tensorhold.model.service import Cropped, NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
 from tensorhold.model.streams import Chunk, Reader
 from tensorhold.model.versions import Draft, Ref, Version
 
@@ -51,3 +53,18 @@ class RemoteService(ABC):
 
     def delete(self, ref: Ref, everything: bool) -> list[int]:
         return cast(list[int], self.call("delete", ref, everything))
+
+    def crop(self, version_id: str, boxes: list[tuple[int, Box]]) -> Cropped:
+        return cast(Cropped, self.call("crop", version_id, boxes))
+
+    def join(self, seat: Seat, sealed_holding: bytes) -> Standing:
+        return cast(Standing, self.call("join", seat, sealed_holding))
+
+    def wait(self, nonce: str, stage: Stage) -> Standing:
+        return cast(Standing, self.call("wait", nonce, stage))
+
+    def deliver(self, nonce: str, message: bytes) -> Standing:
+        return cast(Standing, self.call("deliver", nonce, message))
+
+    def leave(self, seat: Seat, failure: Failure | None) -> Standing:
+        return cast(Standing, self.call("leave", seat, failure))

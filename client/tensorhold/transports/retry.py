@@ -31,7 +31,7 @@ class RetryingService(RemoteService):
         self._patience = patience
 
     def call(self, name: str, *arguments: Any) -> Any:
-        if name in _ONE_TRY:
+        if name in _ONE_TRY or (name == "leave" and arguments[-1]):
             return self._inner.call(name, *arguments)
         return self._retry(lambda: self._inner.call(name, *arguments))
 

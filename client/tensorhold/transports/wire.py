@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tensorhold.model import errors
+from tensorhold.model.boxes import Box
 from tensorhold.model.limits import MAX_MANIFEST_BYTES, check_limit
 from tensorhold.model.manifest import Layout
-from tensorhold.model.service import NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
+from tensorhold.model.meetings import Failure, Seat, Stage, Standing
+from tensorhold.model.service import Cropped, NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
 from tensorhold.model.streams import Reader, fill, scratch
 from tensorhold.model.versions import Draft, Ref, Version
 
 ROUTE = "/v1/calls"
 MEDIA_TYPE = "application/vnd.tensorhold.call"
 PROBLEM_MEDIA_TYPE = "application/problem+json"
+WAIT_SECONDS = 1.0
+"""For how long a server may hold back its answer to `wait`."""
 _LENGTH = struct.Struct("<Q")
 
 
@@ -32,6 +36,11 @@ CALLS = {
     "put_small": Call(tuple[Draft, bytes, bytes], Version),
     "open": Call(tuple[Ref, bool], Opened),
     "read": Call(tuple[str, str, Ranges], None),  # the answer is the bytes themselves
+    "crop": Call(tuple[str, list[tuple[int, Box]]], Cropped),
+    "join": Call(tuple[Seat, bytes], Standing),
+    "wait": Call(tuple[str, Stage], Standing),
+    "deliver": Call(tuple[str, bytes], Standing),
+    "leave": Call(tuple[Seat, Failure | None], Standing),
     "report_damage": Call(tuple[str, str], None),
     "names": Call(tuple[str, str, int], NamePage),
     "versions": Call(tuple[str, int, int], VersionPage),

@@ -72,8 +72,10 @@ class Catalog:
             raise ConflictError(f"the catalog was written by a newer Tensorhold: {error}") from None
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Connection]:
+    def reading(self, *, at_one_moment: bool = False) -> Iterator[Connection]:
         with _database_errors(), self._read_engine.connect() as connection:
+            if at_one_moment:
+                connection.exec_driver_sql("BEGIN")
             yield connection
 
     @contextlib.contextmanager

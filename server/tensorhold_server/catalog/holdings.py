@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, exists, select
+from sqlalchemy import Connection, bindparam, exists, func, select
 
 from tensorhold_server.catalog.schema import BlobState, VersionState, blobs, holds, versions
 
@@ -21,6 +21,7 @@ _HELD = (
     .join(holds, holds.c.key == blobs.c.key)
     .where(holds.c.holder == bindparam("holder"))
 )
+_COUNT = select(func.count()).where(holds.c.holder == bindparam("holder"))
 _UPDATE = blobs.update().where(blobs.c.key == bindparam("of"), blobs.c.state != BlobState.DOOMED)
 _DROP_HOLD = holds.delete().where(holds.c.holder == bindparam("holder"), holds.c.key == bindparam("of"))
 _DOOM_IF_UNHELD = _UPDATE.where(~exists().where(holds.c.key == blobs.c.key)).values(state=BlobState.DOOMED)
@@ -45,6 +46,10 @@ def hold(db: Connection, holder: str, keys: Iterable[str]) -> None:
 
 def held_by(db: Connection, holder: str) -> dict[str, Held]:
     return {key: Held(*rest) for key, *rest in db.execute(_HELD, {"holder": holder})}
+
+
+def count(db: Connection, holder: str) -> int:
+    return db.scalar(_COUNT, {"holder": holder}) or 0
 
 
 def mark_stored(db: Connection, fingerprints: Mapping[str, bytes | None], verified: float | None) -> None:

@@ -74,3 +74,39 @@ holds = Table(
     Column("key", Text, primary_key=True),
     Index("holds_by_key", "key"),
 )
+
+# The id of a save's meeting is that of the version that it makes.
+meetings = Table(
+    "meetings",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key", Text, nullable=False),  # ranks meet if they bring the same name and key
+    Column("name", Text, nullable=False),
+    Column("world_size", BigInteger, nullable=False),
+    Column("stage", SmallInteger, nullable=False),
+    Column("joined", BigInteger, nullable=False),
+    Column("delivered", BigInteger, nullable=False),
+    Column("changed", Double, nullable=False),
+    Column("subject", Text),
+    Column("outcome", LargeBinary),
+    Index("meetings_by_name", "name", "stage"),
+)
+
+# Apart from the meeting's row, which each rank rewrites.
+meeting_plans = Table(
+    "meeting_plans",
+    metadata,
+    Column("meeting", Text, primary_key=True),
+    Column("plan", LargeBinary, nullable=False),
+)
+
+seats = Table(
+    "seats",
+    metadata,
+    Column("nonce", Text, primary_key=True),
+    Column("meeting", Text, nullable=False),
+    Column("rank", BigInteger, nullable=False),
+    Column("stage", SmallInteger, nullable=False),
+    Column("message", LargeBinary, nullable=False),
+    Index("seats_by_rank", "meeting", "rank"),
+)

@@ -48,6 +48,7 @@ _RECORDS = select(*(_v[field] for field in Record.__struct_fields__))
 _LIVE = _RECORDS.where(_v.name == bindparam("name"), _v.state == VersionState.LIVE)
 _NEWEST = _LIVE.order_by(_v.number.desc())
 _BY_ID = _RECORDS.where(_v.id == bindparam("id"))
+_READABLE = _BY_ID.where(_v.name == bindparam("name"), _v.state != VersionState.RELEASED)
 _BY_NUMBER = _LIVE.where(_v.number == bindparam("number"))
 _LATEST = _NEWEST.limit(1)
 _LATEST_OF_STEP = _NEWEST.where(_v.step == bindparam("step")).limit(1)
@@ -69,6 +70,8 @@ def by_id(db: Connection, version_id: str) -> Record | None:
 
 
 def find(db: Connection, ref: Ref) -> Record | None:
+    if ref.id:
+        return _record(db.execute(_READABLE, {"id": ref.id, "name": ref.name}).first())
     query = _BY_NUMBER if ref.version is not None else _LATEST if ref.step is None else _LATEST_OF_STEP
     return _record(db.execute(query, {"name": ref.name, "number": ref.version, "step": ref.step}).first())
 

@@ -8,23 +8,37 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tensorhold.model.errors import Error, InvalidDataError
+from tensorhold.model.meetings import Stage
 from tensorhold.model.streams import scratch
 from tensorhold.transports import wire
-from tensorhold_server.rest.exchange import Exchange, Threaded, Workers
+from tensorhold_server.rest.exchange import Delayed, Exchange, Threaded, Workers
 from tensorhold_server.store import Store
 
 
+def _answer(result: object) -> Response:
+    return Response(msgspec.msgpack.encode(result), media_type=wire.MEDIA_TYPE)
+
+
 def call_route(store: Store, workers: Workers) -> Route:
+    def wait(nonce: str, stage: Stage) -> Response:
+        signal = store.parts.signals.next_on(store.meeting_of(nonce))
+        standing = store.wait(nonce, stage)
+        return (
+            _answer(standing)
+            if standing.stage != stage
+            else Delayed(_answer(standing), signal, wire.WAIT_SECONDS)
+        )
+
     def handle(call: str, exchange: Exchange) -> Response | None:
         arguments = wire.read_arguments(call, exchange.body)
         if call == "put_pack":
             arguments += (exchange.body,)
         elif exchange.body.readinto(scratch(1)):
             raise InvalidDataError(f"the body is longer than the arguments of {call}")
+        if call == "wait":
+            return wait(*arguments)
         if call != "read":
-            return Response(
-                msgspec.msgpack.encode(getattr(store, call)(*arguments)), media_type=wire.MEDIA_TYPE
-            )
+            return _answer(getattr(store, call)(*arguments))
         with store.read(*arguments) as reader:
             channel = exchange.respond(
                 sum(stop - start for start, stop in reader.ranges), {"content-type": wire.MEDIA_TYPE}

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -119,3 +119,18 @@ class Threaded(Response):
         if len(body := b"".join(chunks)) != length:
             raise cut_off()
         return body
+
+
+class Delayed(Response):
+    """Holds an answer back, without a thread, until a signal comes or some seconds have passed."""
+
+    def __init__(self, answer: Response, signal: Future[None], seconds: float) -> None:
+        super().__init__()
+        self._answer = answer
+        self._signal = signal
+        self._seconds = seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(self._signal), self._seconds)
+        await self._answer(scope, receive, send)

@@ -7,12 +7,11 @@ from tensorhold_server.settings import Settings
 from tensorhold_server.store.collection import collecting
 from tensorhold_server.store.folder import locked, open_parts
 from tensorhold_server.store.listings import Listings
-from tensorhold_server.store.reads import Reads
+from tensorhold_server.store.meetings import RankMeetings
 from tensorhold_server.store.recovery import recover
-from tensorhold_server.store.uploads import Uploads
 
 
-class Store(Uploads, Reads, Listings):
+class Store(RankMeetings, Listings):
     """Any number of threads may call it."""
 
 

@@ -13,6 +13,7 @@ class Activity:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._busy: Counter[str] = Counter()
+        self._claimed: set[str] = set()
         self._last_seen: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -28,6 +29,18 @@ class Activity:
                     self._busy[each] -= 1
                     if not self._busy[each]:
                         del self._busy[each]
+
+    @contextlib.contextmanager
+    def alone_on(self, subject: str) -> Iterator[bool]:
+        """Yields whether no other thread is in here with this subject."""
+        with self._lock:
+            alone = subject not in self._claimed
+            self._claimed.add(subject)
+        try:
+            yield alone
+        finally:
+            if alone:
+                self._claimed.remove(subject)
 
     def is_busy(self, subject: str) -> bool:
         return subject in self._busy

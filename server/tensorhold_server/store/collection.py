@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterator
 
 from tensorhold.model.errors import Error
-from tensorhold_server.catalog import holdings, uploads, versions
+from tensorhold.model.meetings import Stage
+from tensorhold_server.catalog import holdings, meetings, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Parts, log
@@ -27,9 +28,30 @@ def collect(parts: Parts, now: float) -> bool:
         return False
     counts = [_delete_doomed(parts)]
     marks.catch_up(parts)
-    counts += [_expire_uploads(parts, now), _release_deleted(parts, now), _forget_released(parts, now)]
+    counts += [
+        _expire_meetings(parts, now),
+        _expire_uploads(parts, now),
+        _release_deleted(parts, now),
+        _forget_released(parts, now),
+    ]
     parts.activity.forget_before(now - max(parts.settings.read_grace, parts.settings.upload_expiry))
     return any(counts)
+
+
+def _expire_meetings(parts: Parts, now: float) -> int:
+    silent_since = now - parts.settings.upload_expiry
+    with parts.catalog.reading() as db:
+        due = meetings.unchanged_since(db, silent_since, _BATCH)
+    if due:
+        with parts.catalog.writing() as db:
+            for meeting in (meetings.by_id(db, each.id) for each in due):
+                subjects = [meeting.id, *[meeting.subject or ""] * (meeting.stage == Stage.WORKING)]
+                if (seen := max(map(parts.activity.last_seen, subjects))) > silent_since:
+                    stage = Stage.FAILED if meeting.stage == Stage.FAILING else meeting.stage
+                    meetings.update(db, meeting, changed=seen, stage=stage)
+                else:
+                    meetings.remove(db, meeting.id)
+    return len(due)
 
 
 def _expire_uploads(parts: Parts, now: float) -> int:

@@ -5,7 +5,7 @@ import time
 from sqlalchemy import Connection
 
 from tensorhold.model import keys
-from tensorhold.model.errors import InvalidDataError, NotFoundError
+from tensorhold.model.errors import InvalidDataError, NotFoundError, NoVersionError
 from tensorhold.model.limits import MAX_INTEGER, MAX_PAGE
 from tensorhold.model.service import NamePage, VersionPage
 from tensorhold.model.versions import Ref
@@ -18,12 +18,14 @@ _SUGGESTED_FROM = 500
 
 
 def not_found(db: Connection, ref: Ref) -> NotFoundError:
+    if ref.id:
+        return NotFoundError(f"that version of {ref.name!r} was deleted and has been reclaimed")
     # Without a number or a step there was no latest, whatever has been committed since.
     latest = None if ref == Ref(ref.name) else versions.find(db, Ref(ref.name))
     if latest is None:
         known = versions.name_page(db, ref.name[:1], "", _SUGGESTED_FROM)
         hint = keys.suggestion(ref.name, [name for name in known if name != ref.name])
-        return NotFoundError(f"nothing is stored under the name {ref.name!r}{hint}")
+        return NoVersionError(f"nothing is stored under the name {ref.name!r}{hint}")
     wanted = f"version {ref.version}" if ref.step is None else f"version with step {ref.step}"
     step = "" if latest.step is None else f", with step {latest.step}"
     return NotFoundError(f"{ref.name!r} has no {wanted}; its latest is version {latest.number}{step}")

@@ -14,6 +14,7 @@ from tensorhold_server.catalog.database import Catalog
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.activity import Activity
+from tensorhold_server.store.signals import Signals
 
 log = structlog.get_logger()
 
@@ -28,6 +29,7 @@ class Parts:
     catalog: Catalog
     blobs: Blobs
     activity: Activity = field(default_factory=Activity)
+    signals: Signals = field(default_factory=Signals)
     garbage_waiting: threading.Event = field(default_factory=threading.Event)
     displaced: SimpleQueue[str] = field(default_factory=SimpleQueue)
     """Versions that newer ones replaced. Their tombstones need not delay a save."""

@@ -1,19 +1,32 @@
 """Loading. A read writes nothing to the catalog."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
+from typing import cast
 
+from tensorhold.buffers.host import HostBuffer
+from tensorhold.model.boxes import Box
+from tensorhold.model.checksums import digest
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
-from tensorhold.model.limits import MAX_PACK_BYTES, SMALL_BYTES
-from tensorhold.model.service import Opened, Ranges
+from tensorhold.model.limits import CROP_BYTES, MAX_PACK_BYTES, SMALL_BYTES, check_limit
+from tensorhold.model.service import Cropped, Opened, Ranges, Service
+from tensorhold.model.source import Want
+from tensorhold.model.streams import scratch
 from tensorhold.model.versions import Ref
+from tensorhold.transfer.download import StoredSource
 from tensorhold_server.catalog import holdings, versions
 from tensorhold_server.store.listings import not_found
 from tensorhold_server.store.packs import RangeReader
 from tensorhold_server.store.parts import Part, log, pack_key
 
+_RECLAIMED = "the version was deleted and has been reclaimed"
+
 
 class Reads(Part):
+    _cropping: StoredSource | None = None
+    """The ranks of a load all crop the same version, whose manifest is then decoded once."""
+
     def open(self, ref: Ref, with_small_packs: bool) -> Opened:
         parts = self.parts
         with parts.catalog.reading() as db:
@@ -46,6 +59,25 @@ class Reads(Part):
                 raise CorruptError(str(error)) from None
             yield RangeReader(blob, ranges)
 
+    def crop(self, version_id: str, boxes: list[tuple[int, Box]]) -> Cropped:
+        source = self._cropping
+        if source is None or source.version.id != version_id:
+            with self.parts.catalog.reading() as db:
+                record = versions.by_id(db, version_id)
+            if record is None:
+                raise NotFoundError(_RECLAIMED)
+            opened = self.open(Ref(record.name, id=version_id), False)
+            source = self._cropping = StoredSource(cast(Service, self), opened)
+        specs = source.tensors
+        if not all(0 <= tensor < len(specs) and box.lies_in(specs[tensor].shape) for tensor, box in boxes):
+            raise InvalidDataError("a box lies outside its tensor")
+        bounds = [0, *itertools.accumulate(specs[tensor].size_of(box) for tensor, box in boxes)]
+        check_limit("bytes to crop at once", bounds[-1], CROP_BYTES)
+        data = scratch(bounds[-1])
+        places = (HostBuffer(data[start:stop]) for start, stop in itertools.pairwise(bounds))
+        source.read([Want(tensor, box, place) for (tensor, box), place in zip(boxes, places, strict=True)])
+        return Cropped(data, digest(data))
+
     def is_pinned(self, ref: Ref) -> bool:
         """Whether this reference can never have meant another version than it does now."""
         with self.parts.catalog.reading() as db:
@@ -60,5 +92,5 @@ class Reads(Part):
     def _readable(self, version_id: str, pack_id: str) -> str:
         with self.parts.catalog.reading() as db:
             if not holdings.is_readable(db, version_id, pack_key(pack_id)):
-                raise NotFoundError("the version was deleted and has been reclaimed, or has no such pack")
+                raise NotFoundError(f"{_RECLAIMED}, or has no such pack")
         return pack_key(pack_id)

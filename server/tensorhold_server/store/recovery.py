@@ -4,7 +4,7 @@ import time
 
 from tensorhold.model.errors import NoSpaceError, NotFoundError
 from tensorhold_server.blobs import COMMITS, TOMBSTONES
-from tensorhold_server.catalog import uploads, versions
+from tensorhold_server.catalog import meetings, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Parts, log
@@ -22,6 +22,7 @@ def recover(parts: Parts) -> None:
         # Clients that rode out the restart carry on, so the time spent down is not held against them.
         with parts.catalog.writing() as db:
             uploads.extend(db, time.time() + parts.settings.upload_expiry)
+            meetings.touch_all(db, time.time())
             versions.extend_grace(db, time.time() + parts.settings.read_grace)
     except NoSpaceError as error:
         log.error("serving from a full disk", error=str(error))

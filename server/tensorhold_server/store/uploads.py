@@ -11,7 +11,7 @@ import msgspec
 from sqlalchemy import Connection
 
 from tensorhold.model.checksums import seal, unseal
-from tensorhold.model.errors import ConflictError, CorruptError, Error, InvalidDataError, some
+from tensorhold.model.errors import ConflictError, Error, InvalidDataError, some
 from tensorhold.model.manifest import Layout, Manifest
 from tensorhold.model.service import Receipt, Reuse, Upload, changed_while_sent
 from tensorhold.model.streams import Chunk, Reader
@@ -29,10 +29,7 @@ STEPLESS_KEPT = 3
 
 
 def _checked(sealed_manifest: bytes) -> Manifest:
-    try:
-        manifest = unseal(sealed_manifest, Manifest, "the manifest")
-    except CorruptError as error:
-        raise InvalidDataError(str(error)) from None
+    manifest = unseal(sealed_manifest, Manifest, "the manifest", InvalidDataError)
     manifest.check()
     return manifest
 

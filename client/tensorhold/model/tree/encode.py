@@ -5,6 +5,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tensorhold.model import keys
@@ -72,7 +73,10 @@ class _Encoder:
         return self._value("numpy.scalar", value) if value.dtype.name in WIDTHS else self._fallback(value)
 
     def _value(self, tag: str, value: object) -> Node:
-        return [tag, self._without_keys([VALUES[tag].reduce(value)])[0]]
+        (state,) = self._without_keys([VALUES[tag].reduce(value)])
+        if isinstance(value, set | frozenset):
+            state[1].sort(key=msgspec.msgpack.encode)  # equal sets iterate differently on different ranks
+        return [tag, state]
 
     def _mapping(self, tag: str, mapping: dict[Any, Any]) -> Node:
         extra = None

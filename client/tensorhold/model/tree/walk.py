@@ -61,6 +61,15 @@ def _unknown(root: Node, key: str) -> NotFoundError:
     )
 
 
+def is_selected(node: Node, key: keys.Key, selection: keys.Selection) -> bool:
+    """Whether the selection leaves anything of the node at this key."""
+    return any(
+        any(selection.includes(path, inherited=False) for path in paths)
+        and not any(map(selection.excludes, paths))
+        for paths in (keys.lineage(leaf_key) for leaf_key, _ in leaves(node, key))
+    )
+
+
 def select(root: Node, selection: keys.Selection) -> Node:
     """The tree with SKIPPED in place of all that the selection leaves out."""
     if selection.keys is None and selection.exclude is None:

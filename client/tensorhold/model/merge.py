@@ -1,0 +1,162 @@
+"""Merge what the ranks hold into the tree and tensors of one version."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import msgspec
+
+from tensorhold.model import keys
+from tensorhold.model.boxes import Box, tiles
+from tensorhold.model.errors import InvalidDataError
+from tensorhold.model.manifest import Manifest
+from tensorhold.model.meetings import HeldPiece, Holding
+from tensorhold.model.tensors import TensorSpec
+from tensorhold.model.tree.build import build_keys
+from tensorhold.model.tree.nodes import MAPPINGS, Node, children, with_children
+from tensorhold.model.tree.walk import tensor_indexes
+
+ByRank = dict[int, Node]
+_encode = msgspec.msgpack.encode
+
+
+def merge(holdings: Sequence[Holding]) -> Holding:
+    """Raises InvalidDataError, naming the key, if shards leave a gap or disagree."""
+    merger = _Merger(holdings)
+    tree = merger.merge({rank: holding.manifest.tree for rank, holding in enumerate(holdings)}, None)
+    buffers = {key for holding in holdings for key in holding.manifest.model_buffers}
+    manifest = msgspec.structs.replace(
+        Manifest.without_packs(tree, merger.tensors, merger.names),
+        world_size=len(holdings),
+        rank_values=merger.rank_values,
+        rank_keys=merger.rank_keys,
+        model_buffers=sorted(buffers & merger.rank_values.keys()),
+    )
+    return Holding(manifest, merger.pieces)
+
+
+class _Merger:
+    def __init__(self, holdings: Sequence[Holding]) -> None:
+        self._manifests = [holding.manifest for holding in holdings]
+        self._sharded = [set(holding.sharded) for holding in holdings]
+        self._held: list[defaultdict[int, list[HeldPiece]]] = [defaultdict(list) for _ in holdings]
+        for held, holding in zip(self._held, holdings, strict=True):
+            for piece in holding.pieces:
+                held[piece.tensor].append(piece)
+        self._merged: dict[Hashable, int] = {}
+        self._specs: dict[TensorSpec, TensorSpec] = {}
+        self.tensors: list[TensorSpec] = []
+        self.names: dict[int, str] = {}
+        self.pieces: list[HeldPiece] = []
+        self.rank_values: dict[str, list[bytes]] = {}
+        self.rank_keys: dict[str, list[int]] = {}
+
+    def merge(self, nodes: ByRank, key: keys.Key) -> Node:
+        first = next(iter(nodes.values()))
+        kinds = {node[0] if type(node) is list else type(node) for node in nodes.values()}
+        if kinds == {int}:
+            if any(tensor in self._sharded[rank] for rank, tensor in nodes.items()):
+                return self._tensor(nodes, key)
+            if len({self._contents(rank, tensor) for rank, tensor in nodes.items()}) == 1:
+                return self._tensor(nodes, key)
+        elif kinds <= MAPPINGS.keys():
+            return self._mapping(nodes, key)
+        elif not tensor_indexes(*nodes.values()):
+            if len(set(map(_encode, nodes.values()))) == 1:
+                return first
+        elif len(kinds) == 1 and len({len(node[1]) for node in nodes.values()}) == 1:
+            columns = ({rank: node[1][at] for rank, node in nodes.items()} for at in range(len(first[1])))
+            return with_children(
+                first, [self.merge(it, keys.join(key, str(at))) for at, it in enumerate(columns)]
+            )
+        own = {rank: self._own(rank, node, key) for rank, node in nodes.items()}
+        self.rank_values[keys.ROOT if key is None else key] = [
+            _encode(own[rank]) if rank in own else b"" for rank in range(1, len(self._manifests))
+        ]
+        return next(iter(own.values()))
+
+    def _mapping(self, nodes: ByRank, key: keys.Key) -> Node:
+        entries: dict[object, tuple[Node, ByRank]] = {}
+        for rank, node in nodes.items():
+            for name, name_node, child in zip(build_keys(node[1]), node[1], node[2], strict=True):
+                entries.setdefault(name, (name_node, {}))[1][rank] = child
+        merged = []
+        for segment, (_, by_rank) in zip(keys.segments(list(entries)), entries.values(), strict=True):
+            if len(by_rank) < len(nodes):
+                self.rank_keys[keys.join(key, segment)] = list(by_rank)
+            merged.append(self.merge(by_rank, keys.join(key, segment)))
+        tag = next(iter(nodes.values()))[0]
+        extra = _united([node[3] for node in nodes.values() if node[0] == tag])
+        return [tag, [name_node for name_node, _ in entries.values()], merged, extra]
+
+    def _own(self, rank: int, node: Node, key: keys.Key) -> Node:
+        """One rank's value, as it is."""
+        if type(node) is int:
+            return self._tensor({rank: node}, key)
+        below = children(node)
+        return with_children(node, [self._own(rank, child, key) for child in below]) if below else node
+
+    def _contents(self, rank: int, tensor: int) -> Hashable:
+        spec = self._manifests[rank].tensors[tensor]
+        return (
+            spec.dtype,
+            spec.shape,
+            spec.lod,
+            spec.rows,
+            *(piece.digests for piece in self._held[rank][tensor]),
+        )
+
+    def _tensor(self, members: dict[int, int], key: keys.Key) -> int:
+        """The merged tensor that these ranks' tensors are parts or replicas of."""
+        specs = {rank: self._manifests[rank].tensors[tensor] for rank, tensor in members.items()}
+        first_rank, spec = next(iter(specs.items()))
+        for rank, other in specs.items():
+            if (other.dtype, other.shape) != (spec.dtype, spec.shape):
+                raise InvalidDataError(
+                    f"{keys.shown(key)} is {spec} on rank {first_rank}, but {other} on rank {rank}"
+                )
+        # Keys are tied if every rank that has elements of them has them tied.
+        holders = [(rank, tensor) for rank, tensor in members.items() if self._held[rank][tensor]]
+        index = self._merged.setdefault(tuple(holders or members.items()), len(self.tensors))
+        if index == len(self.tensors):
+            self.tensors.append(self._specs.setdefault(spec, spec))
+            if name := self._manifests[first_rank].tensor_names.get(members[first_rank]):
+                self.names[index] = name
+            self.pieces += self._pieces(index, holders, key)
+        return index
+
+    def _pieces(self, index: int, holders: list[tuple[int, int]], key: keys.Key) -> list[HeldPiece]:
+        found: dict[Box | None, tuple[int, bytes]] = {}
+        for rank, tensor in holders:
+            for piece in self._held[rank][tensor]:
+                earlier, digests = found.setdefault(piece.box, (rank, piece.digests))
+                if digests != piece.digests:
+                    raise InvalidDataError(
+                        f"ranks {earlier} and {rank} have different values for one shard of {keys.shown(key)}"
+                    )
+        spec = self.tensors[index]
+        boxes = [box or Box.whole(spec.shape) for box in found]
+        if spec.nbytes and not tiles(boxes, spec.shape):
+            held, size = sum(box.size for box in boxes), spec.nbytes // spec.width
+            fault = "leave a gap" if held < size else "overlap"
+            raise InvalidDataError(
+                f"the shards of {keys.shown(key)} {fault}: they have {held:,} elements for {spec}"
+            )
+        return [HeldPiece(index, box, digests) for box, (_, digests) in found.items()]
+
+
+def _united(extras: list[Node]) -> Node:
+    """Attributes such as torch's `_metadata`, of which each pipeline stage has a part. The first wins."""
+    mappings = [extra for extra in extras if type(extra) is list and extra[0] in MAPPINGS]
+    if not mappings or len(set(map(_encode, extras))) == 1:
+        return extras[0]
+    entries: dict[object, tuple[Node, list[Node]]] = {}
+    for node in mappings:
+        for name, name_node, child in zip(build_keys(node[1]), node[1], node[2], strict=True):
+            entries.setdefault(name, (name_node, []))[1].append(child)
+    tag, _, _, extra = mappings[0]
+    return [
+        tag,
+        [name for name, _ in entries.values()],
+        [_united(found) for _, found in entries.values()],
+        extra,
+    ]

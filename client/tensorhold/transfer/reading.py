@@ -1,0 +1,41 @@
+"""A load from a store, alone or as one of several ranks."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from tensorhold.model import keys
+from tensorhold.model.meetings import Meetings, Seat, World
+from tensorhold.model.service import Opened
+from tensorhold.model.versions import Ref, Version, fresh_id
+from tensorhold.transfer.into import Settle
+from tensorhold.transfer.meeting import Meeting
+
+T = TypeVar("T")
+
+
+def read_version(
+    service: Meetings,
+    ref: Ref,
+    world: World | None,
+    patience: float,
+    read: Callable[[Opened, Settle | None], T],
+) -> T:
+    """Run `read` on the version that all ranks get. It must settle, if it can, before it changes anything."""
+    if world is None or world.size == 1:
+        return read(service.open(ref, True), None)
+    if ref.version is not None:
+        opened = service.open(ref, True)
+        return read(opened, lambda spare: _held_by_all(opened, spare))
+    meeting = Meeting(service, Seat(fresh_id(), world, ref=ref), patience)
+
+    def take_part() -> T:
+        pinned = Ref(ref.name, id=meeting.join(b"", Version).id)
+        return read(service.open(pinned, True), lambda spare: meeting.deliver(spare, list[str]))
+
+    return meeting.attend(take_part)
+
+
+def _held_by_all(opened: Opened, spare: list[str]) -> list[str]:
+    """Ranks that name a version do not meet, so only what was another rank's may be left to one."""
+    staged = opened.manifest().rank_keys if spare else {}
+    return [key for key in spare if staged.keys().isdisjoint(keys.lineage(key))]

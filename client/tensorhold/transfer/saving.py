@@ -1,0 +1,63 @@
+"""A save to a store, alone or as one of several ranks."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from contextlib import AbstractContextManager
+
+from tensorhold.model.checksums import seal
+from tensorhold.model.meetings import HeldPiece, Holding, Meetings, SaveTask, Seat, World
+from tensorhold.model.source import Source
+from tensorhold.model.versions import Draft, Version, fresh_id
+from tensorhold.transfer.meeting import Meeting
+from tensorhold.transfer.packs import cut, plan_packs
+from tensorhold.transfer.upload import Attempt, hash_pieces, manifest_of, upload
+
+_stepless_saves: defaultdict[tuple[str, str, int, int], "itertools.count[int]"] = defaultdict(itertools.count)
+
+
+class Save:
+    """One rank's part in one save. Making it takes its turn among the name's saves, and sends nothing."""
+
+    def __init__(
+        self, service: Meetings, server: str, draft: Draft, world: World | None, patience: float, workers: int
+    ) -> None:
+        self._service = service
+        self._draft = draft
+        self._workers = workers
+        self._meeting: Meeting | None = None
+        if world and world.size > 1:
+            # Without a step, only their count tells a late rank's save from the others' next one.
+            count = (
+                next(_stepless_saves[server, draft.name, world.rank, world.size]) if draft.step is None else 0
+            )
+            self._meeting = Meeting(service, Seat(fresh_id(), world, draft=draft, count=count), patience)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other ranks may complete this one's shards."""
+        return self._meeting is not None
+
+    def preparing(self) -> AbstractContextManager[None]:
+        """A failure in here fails the other ranks too, who would otherwise wait for this one."""
+        return self._meeting.failing_for_all() if self._meeting else contextlib.nullcontext()
+
+    def commit(self, source: Source) -> Version:
+        """Returns once the version is durable, which is when every rank has done its part."""
+        if (meeting := self._meeting) is None:
+            return upload(source, self._service, self._draft, self._workers)
+        with self.preparing():
+            manifest, pieces = manifest_of(source), cut(source)
+            hash_pieces(source, plan_packs(source, pieces), self._workers)
+            held = [HeldPiece(piece.tensor, piece.box, piece.digests) for piece in pieces]
+            sealed = seal(Holding(manifest, held, list(source.shards)))
+
+        def take_part() -> Version:
+            task = meeting.join(sealed, SaveTask)
+            plans = [
+                plan for group in task.groups for plan in plan_packs(source, [pieces[at] for at in group])
+            ]
+            packs = Attempt(source, manifest, self._service, task.upload).put_all(plans, self._workers)
+            return meeting.deliver([pack.index for pack in packs], Version)
+
+        return meeting.attend(take_part)

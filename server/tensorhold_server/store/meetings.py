@@ -1,0 +1,151 @@
+"""Distributed saves and loads: `Meetings` on the store."""
+
+import time
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection
+
+from tensorhold.model.checksums import seal
+from tensorhold.model.errors import ConflictError, DeadlineError, Error, InvalidDataError, UnavailableError
+from tensorhold.model.manifest import PackIndex
+from tensorhold.model.meetings import Failure, SaveTask, Seat, Stage, Standing
+from tensorhold.model.merge import merge
+from tensorhold.model.service import Upload
+from tensorhold_server.catalog import meetings
+from tensorhold_server.catalog.meetings import Meeting, SeatRow
+from tensorhold_server.store import seating
+from tensorhold_server.store.assembly import Plan, assemble, checked_holding, share_out
+from tensorhold_server.store.reads import Reads
+from tensorhold_server.store.uploads import Uploads
+
+_encode = msgspec.msgpack.encode
+
+
+def _decode(message: bytes, kind: Any) -> Any:
+    try:
+        return msgspec.msgpack.decode(message, type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidDataError(f"a rank's message is malformed: {error}") from None
+
+
+def _seated(db: Connection, nonce: str) -> tuple[SeatRow, Meeting]:
+    if (row := meetings.seat(db, nonce)) is None:
+        raise ConflictError("the meeting of the ranks has expired")
+    return row, meetings.by_id(db, row.meeting)
+
+
+class RankMeetings(Uploads, Reads):
+    def join(self, seat: Seat, sealed_holding: bytes) -> Standing:
+        self.parts.require_agreement()
+        with self.parts.catalog.writing() as db:
+            _, ended = seating.take_seat(db, seat, _encode((seat, sealed_holding)))
+        return self._after(seat.nonce, *ended)
+
+    def meeting_of(self, nonce: str) -> str:
+        """The topic on which a change of this seat's stage is signalled."""
+        with self.parts.catalog.reading() as db:
+            return _seated(db, nonce)[0].meeting
+
+    def wait(self, nonce: str, stage: Stage) -> Standing:
+        return self._after(nonce)
+
+    def deliver(self, nonce: str, message: bytes) -> Standing:
+        with self.parts.catalog.writing() as db:
+            row, meeting = _seated(db, nonce)
+            if row.stage == meeting.stage == Stage.WORKING:
+                meetings.move_seat(db, nonce, Stage.DELIVERED, message)
+                meetings.update(db, meeting, delivered=meeting.delivered + 1)
+        return self._after(nonce)
+
+    def leave(self, seat: Seat, failure: Failure | None) -> Standing:
+        self.parts.require_agreement()
+        with self.parts.catalog.writing() as db:
+            row, ended = seating.take_seat(db, seat, b"")
+            meeting = meetings.by_id(db, row.meeting)
+            stage = Stage.FAILING if failure and meeting.joined < meeting.world_size else Stage.FAILED
+            seating.end(db, meeting, stage, _encode(failure or seating.overdue(db, meeting)))
+        self.parts.garbage_waiting.set()
+        return self._after(seat.nonce, meeting.id, *ended)
+
+    def _after(self, nonce: str, *changed: str) -> Standing:
+        """Whoever finds a meeting ready moves it on, so that a restart of the server strands none."""
+        parts = self.parts
+        for meeting_id in changed:
+            parts.signals.notify(meeting_id)
+        with parts.catalog.reading() as db:
+            row, meeting = _seated(db, nonce)
+        done = {Stage.GATHERING: meeting.joined, Stage.WORKING: meeting.delivered}.get(Stage(meeting.stage))
+        with parts.activity.on(meeting.id, meeting.subject or meeting.id):
+            if done == meeting.world_size:
+                with parts.activity.alone_on(f"meeting {meeting.id}") as alone:
+                    if alone:
+                        self._advance(meeting)
+            with parts.catalog.reading(at_one_moment=True) as db:
+                return seating.standing(db, *_seated(db, row.nonce))
+
+    def _advance(self, meeting: Meeting) -> None:
+        with self.parts.catalog.reading(at_one_moment=True) as db:
+            if meetings.by_id(db, meeting.id).stage != meeting.stage:
+                return
+            rows, plan = meetings.all_seats(db, meeting.id), meetings.plan(db, meeting.id)
+            messages = [meetings.message(db, row.nonce) for row in rows]
+        try:
+            if meeting.stage == Stage.GATHERING:
+                self._hand_out(meeting, rows, [_decode(message, tuple[Seat, bytes]) for message in messages])
+            elif meeting.outcome:
+                self._end(meeting, Stage.FAILED, msgspec.Raw(meeting.outcome))
+            else:
+                self._end(meeting, Stage.DONE, self._conclude(meeting, plan, messages))
+        except (UnavailableError, DeadlineError):
+            raise
+        except Error as error:
+            failure = Failure(error.code, str(error))
+            if meeting.stage == Stage.GATHERING:
+                # A dead job's seat may be the cause, so every rank must answer before any is told.
+                self._start_work(meeting, rows, [_encode(None)] * len(rows), b"", outcome=_encode(failure))
+            else:
+                self._end(meeting, Stage.FAILED, failure)
+        self.parts.signals.notify(meeting.id)
+
+    def _end(self, meeting: Meeting, stage: Stage, outcome: object) -> None:
+        with self.parts.catalog.writing() as db:
+            seating.end(db, meetings.by_id(db, meeting.id), stage, _encode(outcome))
+
+    def _hand_out(self, meeting: Meeting, rows: list[SeatRow], brought: list[tuple[Seat, bytes]]) -> None:
+        first, upload = brought[0][0], None
+        if first.ref:
+            version = self.open(first.ref, False).version
+            subject, plan, tasks = version.id, b"", [_encode(version)] * len(rows)
+        else:
+            holdings = [checked_holding(sealed) for _, sealed in brought]
+            merged = merge(holdings)
+            drafts = [seat.draft for seat, _ in brought if seat.draft]
+            metrics = {name: value for draft in reversed(drafts) for name, value in draft.metrics.items()}
+            upload = self.begin(msgspec.structs.replace(drafts[0], id=meeting.id, metrics=metrics))
+            reuse = self.offer(upload, [piece.digests for piece in merged.pieces])
+            subject, plan = upload.id, _encode(Plan(merged, reuse.packs))
+            tasks = [_encode(SaveTask(upload, groups)) for groups in share_out(holdings, merged, reuse)]
+        if not self._start_work(meeting, rows, tasks, plan, subject=subject) and upload:
+            self.abort(upload)
+
+    def _start_work(
+        self, meeting: Meeting, rows: list[SeatRow], tasks: list[bytes], plan: bytes, **changes: Any
+    ) -> bool:
+        with self.parts.catalog.writing() as db:
+            if meetings.by_id(db, meeting.id).stage != Stage.GATHERING:
+                return False
+            meetings.update(db, meeting, stage=Stage.WORKING, changed=time.time(), **changes)
+            meetings.add_plan(db, meeting.id, plan)
+            for row, task in zip(rows, tasks, strict=True):
+                meetings.move_seat(db, row.nonce, Stage.WORKING, task)
+        return True
+
+    def _conclude(self, meeting: Meeting, plan: bytes, deliveries: list[bytes]) -> object:
+        if not plan:
+            first, *others = (_decode(delivery, list[str]) for delivery in deliveries)
+            spare = set(first).intersection(*others)
+            return [key for key in first if key in spare]
+        indexes = (index for delivery in deliveries for index in _decode(delivery, list[PackIndex]))
+        manifest = assemble(_decode(plan, Plan), indexes)
+        return self.finish(Upload(meeting.subject or "", meeting.id), seal(manifest))
