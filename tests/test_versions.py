@@ -1,6 +1,5 @@
 """Names, versions, steps and the module's own functions."""
 
-import io
 import math
 import multiprocessing
 import pickle
@@ -114,12 +113,14 @@ def test_the_modules_functions_follow_the_environment(server, name, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "path", ["th:/x", Path("th://x"), "TH://x", "s3://bucket/x", Path("s3://b/x"), io.BytesIO()]
+    "path", ["th:/x", Path("th://x"), "TH://x", "s3://bucket/x", Path("s3://b/x"), b"th://x"]
 )
 def test_lookalikes_are_never_taken_for_local_paths(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(tensorhold.InvalidDataError, match="th://NAME"):
         tensorhold.save(np.ones(1), path)
+    with pytest.raises(tensorhold.InvalidDataError, match="th://NAME"):
+        tensorhold.load(path)
     assert not list(tmp_path.iterdir())
 
 

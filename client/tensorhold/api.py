@@ -1,38 +1,88 @@
-"""`save` and `load` on `th://` names, through a client made from the environment."""
+"""`save` and `load`: on `th://` names through a client made from the environment, or on local files.
+
+The code for files is imported at its first use, which keeps `import tensorhold` quick.
+"""
 
 import functools
+import io
 import os
-import re
 from typing import Any
 
 from tensorhold.client import SCHEME, Client
-from tensorhold.model.errors import InvalidDataError, UnsupportedError
+from tensorhold.local import codec
+from tensorhold.local.codec import load_dense_tensor_from_memory, save_dense_tensor_to_memory
+from tensorhold.local.places import place_of, reading, writing
+from tensorhold.model.errors import InvalidDataError
 from tensorhold.model.versions import Version
 
+__all__ = [
+    "load",
+    "load_dense_tensor",
+    "load_dense_tensor_from_memory",
+    "save",
+    "save_dense_tensor",
+    "save_dense_tensor_to_memory",
+]
 
-def save(obj: Any, path: str, **options: Any) -> Version:
-    """Store a tensor or a tree as the next version of `th://NAME`. The options are `Client.save`'s."""
-    return _client_for(path).save(obj, path, **options)
+Where = str | os.PathLike[str] | io.BytesIO
 
 
-def load(path: str, **options: Any) -> Any:
-    """Give back what was saved to `th://NAME`. The options are `Client.load`'s."""
-    return _client_for(path).load(path, **options)
+def save(obj: Any, path: Where, protocol: int = 4, **options: Any) -> Version | None:
+    """Store a tensor or a tree: as the next version of `th://NAME`, or in a file or an `io.BytesIO`.
+
+    A name takes the options of `Client.save`, and gives the new version. A file is replaced atomically
+    and durably. It takes `paddle.save`'s options, `allow_pickle`, and these:
+
+    Args:
+        format: "pickle", "dense", "safetensors", "npy", "npz" or "torch". By default the suffix decides,
+            and any that names no format means Paddle's pickle.
+        lossy: Go without what the format cannot hold, rather than refuse the save.
+    """
+    if isinstance(path, str) and path.startswith(SCHEME):
+        return _client().save(obj, path, protocol=protocol, **options)
+    from tensorhold.local import saving
+
+    saving.save(obj, place_of(path), protocol=protocol, **options)
+    return None
+
+
+def load(path: Where, **options: Any) -> Any:
+    """Give back what is in `th://NAME`, a file, a folder or an `io.BytesIO`.
+
+    The options are `Client.load`'s, less `version`, `step` and `timeout` for what is local.
+    """
+    if isinstance(path, str) and path.startswith(SCHEME):
+        return _client().load(path, **options)
+    from tensorhold.local import loading
+
+    return loading.load(place_of(path), **options)
+
+
+def save_dense_tensor(tensor: Any, path: Where) -> int:
+    """Write one tensor's dense stream to a file, or at a buffer's position. Returns where it ends."""
+    place, export = place_of(path), codec.export(tensor)
+    with writing(place) as file:
+        file.writelines(export.chunks())
+    return export.size if isinstance(place, str) else place.tell()
+
+
+def load_dense_tensor(
+    path: Where, *, offset: int | None = None, framework: str | None = None
+) -> tuple[Any, int]:
+    """Read one dense stream. Returns the tensor and where it ends, which is the `offset` of the next.
+
+    By default a file is read from its start, and a buffer from its position.
+    """
+    if offset is not None and (type(offset) is not int or offset < 0):
+        raise InvalidDataError(f"offset is a whole number from 0, not {offset!r}")
+    with reading(place_of(path), offset) as (_, data):
+        return codec.decode(data, framework), data.position
+
+
+def _client() -> Client:
+    return _client_of(os.environ.get("TENSORHOLD_URL"), os.environ.get("TENSORHOLD_TOKEN"))
 
 
 @functools.lru_cache(maxsize=8)
-def _client(url: str | None, token: str | None) -> Client:
+def _client_of(url: str | None, token: str | None) -> Client:
     return Client(url, token=token)
-
-
-def _client_for(path: object) -> Client:
-    if isinstance(path, str) and path.startswith(SCHEME):
-        return _client(os.environ.get("TENSORHOLD_URL"), os.environ.get("TENSORHOLD_TOKEN"))
-    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
-    if text.lower().startswith("th:"):
-        raise InvalidDataError(
-            f"{text!r} is not th://NAME; pass a str, since pathlib drops one of the slashes"
-        )
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):
-        raise InvalidDataError(f"{text!r} is not th://NAME; the server's address goes in TENSORHOLD_URL")
-    raise UnsupportedError("only th://NAME can be saved to and loaded from, not a local file or buffer")

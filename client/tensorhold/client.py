@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
+from tensorhold.formats.paddle_options import PaddleLoad, PaddleSave, add_name_table
 from tensorhold.frameworks.live import live_source
 from tensorhold.model.errors import DeadlineError, InvalidDataError
 from tensorhold.model.keys import Selection
@@ -77,6 +78,7 @@ class Client:
         metrics: Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
         timeout: float | None = None,
+        **paddle_options: Any,
     ) -> Version:
         """Store a tensor, or a tree of tensors and plain values, as the next version of a name.
 
@@ -86,7 +88,9 @@ class Client:
             step: Versions with a step stay until they are deleted. Of those without, the last three stay.
             metrics: Numbers to list with the version, such as `{"loss": 2.1}`.
             allow_pickle: Pickle whatever is not plain data, rather than refuse it.
+            paddle_options: Those of `paddle.save`. They choose a file's format, so here they change nothing.
         """
+        PaddleSave.of(paddle_options, "save")
         draft = Draft(_bare(name), step, {} if metrics is None else metrics)
         source = live_source(state, allow_pickle=allow_pickle)
         return upload(source, self._service(timeout), draft, self._connections)
@@ -107,6 +111,7 @@ class Client:
         strict: bool = True,
         allow_pickle: bool = False,
         timeout: float | None = None,
+        **paddle_options: Any,
     ) -> Any:
         """Give back what was saved: the latest version, or the one with this `version` or `step`.
 
@@ -120,10 +125,15 @@ class Client:
             into: Fill this state in place, and return a `Loaded` rather than a tree.
             strict: If false, skip what does not match `into` rather than refuse the load.
             allow_pickle: Unpickle what was saved with `allow_pickle`, which can run any code.
+            paddle_options: Those of `paddle.load`, of which `return_numpy` and `keep_name_table` count here.
         """
+        paddle = PaddleLoad.of(paddle_options, "load")
+        framework = paddle.framework(framework)
         options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences)
         service = self._service(timeout)
         source = StoredSource(service, service.open(Ref(_bare(name), version, step), True), self._connections)
+        if paddle.keep_name_table and into is None:
+            add_name_table(source)
         outcome = deliver(source, options, into, strict)
         return outcome if into is None else Loaded(**msgspec.structs.asdict(source.version), skipped=outcome)
 

@@ -1,0 +1,1 @@
+"""Saving to and loading from local files, folders and buffers."""

@@ -1,0 +1,80 @@
+"""Save to a file or a buffer."""
+
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from tensorhold import frameworks
+from tensorhold.formats import dense, npy, npz, safetensors
+from tensorhold.formats.paddle_options import PaddleSave
+from tensorhold.formats.pickles import writer
+from tensorhold.frameworks.live import live_source
+from tensorhold.frameworks.objects import revive_object
+from tensorhold.local import torch_files
+from tensorhold.local.errors import UnfitError
+from tensorhold.local.places import Place, writing
+from tensorhold.model.errors import InvalidDataError, UnsupportedError
+from tensorhold.model.source import Source
+from tensorhold.model.streams import Chunk
+
+FORMATS = ("pickle", "dense", "safetensors", "npy", "npz", "torch")
+_EXPORTS = {"dense": dense.export, "safetensors": safetensors.export, "npy": npy.export}
+_SUFFIXES = {".safetensors": "safetensors", ".npy": "npy", ".npz": "npz", ".pt": "torch", ".pth": "torch"}
+
+
+def save(
+    state: Any,
+    place: Place,
+    *,
+    format: str | None = None,
+    lossy: bool = False,
+    allow_pickle: bool = False,
+    **paddle_options: Any,
+) -> None:
+    paddle = PaddleSave.of(paddle_options, "a save to a file or buffer")
+    format = _asked_format(format, paddle)
+    if paddle.safetensors and not isinstance(place, str):
+        raise UnsupportedError("safetensors=True is for a path, since nothing could follow it in a buffer")
+    try:
+        source = live_source(state, allow_pickle=allow_pickle)
+        if paddle.use_binary_format and type(source.tree) is not int:
+            raise UnsupportedError(f"use_binary_format=True is for one tensor, not a {type(state).__name__}")
+        format = format or _format_by_suffix(place, source)
+        if format == "torch":
+            with writing(place) as file:
+                torch_files.write(state, source, file, lossy=lossy, allow_pickle=allow_pickle)
+        elif format == "npz":
+            with writing(place) as file:
+                npz.write(source, file, lossy)
+        elif format == "pickle":
+            revive = functools.partial(revive_object, allow_pickle=allow_pickle)
+            _write(
+                place, writer.write(source, revive, paddle.protocol, lossy=lossy, allow_pickle=allow_pickle)
+            )
+        else:
+            _write(place, _EXPORTS[format](source, lossy).chunks())
+    except UnsupportedError as error:
+        raise UnfitError(str(error)) from None
+
+
+def _asked_format(format: str | None, paddle: PaddleSave) -> str | None:
+    if format not in (None, *FORMATS):
+        raise InvalidDataError(f"the formats are {', '.join(FORMATS)}; {format!r} is not one of them")
+    flagged = "dense" if paddle.use_binary_format else "safetensors" if paddle.safetensors else None
+    if format and flagged and format != flagged:
+        raise InvalidDataError(f"the options ask for both {format} and {flagged}")
+    return format or flagged
+
+
+def _format_by_suffix(place: Place, source: Source) -> str:
+    suffix = os.path.splitext(place)[1].lower() if isinstance(place, str) else ""
+    if suffix == ".bin":  # which names no framework, and Paddle must read what its users save
+        from_paddle = any(spec.framework == "paddle" for spec in source.tensors)
+        return "torch" if frameworks.installed("torch") and not from_paddle else "pickle"
+    return _SUFFIXES.get(suffix, "pickle")
+
+
+def _write(place: Place, chunks: Iterable[Chunk]) -> None:
+    with writing(place) as file:
+        file.writelines(chunks)
