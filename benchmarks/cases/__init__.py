@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.bench import Bench
-from benchmarks.cases import curl, files, large, many, memory, small, startup
+from benchmarks.cases import curl, files, large, many, memory, small, startup, streaming
 from benchmarks.report import Outcome
 
 CASES: dict[str, Callable[[Bench], Outcome]] = {
@@ -12,6 +12,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "small": small.run,
     "curl": curl.run,
     "files": files.run,
+    "streaming": streaming.run,
     "memory": memory.run,
     "memory-15gb": memory.run_huge,
     "startup": startup.run,

@@ -1,7 +1,14 @@
 """Tensorhold: an exact, durable and fast store for tensors and checkpoints."""
 
 from tensorhold import lod
-from tensorhold.api import load, save
+from tensorhold.api import (
+    load,
+    load_dense_tensor,
+    load_dense_tensor_from_memory,
+    save,
+    save_dense_tensor,
+    save_dense_tensor_to_memory,
+)
 from tensorhold.client import Client, Loaded
 from tensorhold.formats.dtype_pairs import to_complex_dtype, to_real_dtype
 from tensorhold.formats.var_desc import VarDesc, VarKindError, VarType, load_var_descs
@@ -44,9 +51,13 @@ __all__ = [
     "VarType",
     "Version",
     "load",
+    "load_dense_tensor",
+    "load_dense_tensor_from_memory",
     "load_var_descs",
     "lod",
     "save",
+    "save_dense_tensor",
+    "save_dense_tensor_to_memory",
     "set_printoptions",
     "to_complex_dtype",
     "to_dense_string",

@@ -13,7 +13,7 @@ from tensorhold.formats import npy
 from tensorhold.formats.deferred import DeferredBuffer
 from tensorhold.formats.exports import Export, exportable
 from tensorhold.formats.inputs import MemoryInput, StreamInput
-from tensorhold.formats.safetensors import _file_keys
+from tensorhold.formats.safetensors import file_keys
 from tensorhold.model.errors import Error, InvalidDataError, UnsupportedError
 from tensorhold.model.source import Readable, Source
 from tensorhold.model.tensors import TensorSpec
@@ -70,7 +70,7 @@ def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Readable:
 
 def write(source: Source, file: IO[bytes], lossy: bool = False) -> None:
     source, keyed = exportable(source, ".npz", npy.holds, lossy)
-    names = _file_keys(source.tree, keyed) if keyed else []
+    names = file_keys(source.tree, keyed) if keyed else []
     if any("\0" in name for name in names):
         raise UnsupportedError(".npz cannot hold a key with a NUL character")
     with zipfile.ZipFile(file, "w") as archive:

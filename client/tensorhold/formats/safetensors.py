@@ -101,7 +101,7 @@ def _holds(spec: TensorSpec) -> bool:
     return spec.dtype in _CODES and (_CODES[spec.dtype] != "F4" or bool(spec.shape))
 
 
-def _file_keys(root: Node, keyed: list[tuple[str, int]]) -> list[str]:
+def file_keys(root: Node, keyed: list[tuple[str, int]]) -> list[str]:
     """A flat dict's own keys go in as they are. Nested ones go in as paths."""
     if type(root) is int:
         return [LONE_KEY] * len(keyed)
@@ -116,7 +116,7 @@ def _file_keys(root: Node, keyed: list[tuple[str, int]]) -> list[str]:
 
 def export(source: Source, lossy: bool = False) -> Export:
     source, keyed = exportable(source, "safetensors", _holds, lossy)
-    names = _file_keys(source.tree, keyed) if keyed else []
+    names = file_keys(source.tree, keyed) if keyed else []
     if _METADATA in names:
         raise UnsupportedError(f"safetensors cannot hold a tensor with the key {_METADATA!r}")
     # Wide elements go first, so that every tensor is aligned with no gaps, which the format forbids.

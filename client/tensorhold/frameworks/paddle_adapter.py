@@ -152,7 +152,8 @@ class Adapter(Framework):
             if spec.dtype in _UNSIGNED:
                 tensor = paddle.from_dlpack(np.empty(shape, spec.dtype))
             else:
-                tensor = paddle.empty(shape, dtype)
+                # `paddle.empty` calls this too, after checks of its arguments that cost more.
+                tensor = paddle._C_ops.empty(shape, dtype, paddle.framework._current_expected_place_())
             if spec.nbytes and tensor.place.is_cpu_place():
                 return tensor, fresh_at_address(tensor.data_ptr(), spec.nbytes, tensor)
             return tensor, self.adopt(tensor)[1]
