@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import tensorhold
-from tensorhold import Shard
+from tensorhold import Shard, Shards
 from tensorhold.frameworks.world import find_world
-from tensorhold.model.tensors import Shards
 from tests.checks import assert_same, dense_bytes, noise, random_array
 from tests.servers import eventually
 
@@ -112,6 +111,13 @@ def test_ties_and_several_shards_in_a_process(client, name):
     assert_same(loaded["a"], array)
     client.save(Shards([shard(array, at, 3, 1) for at in range(3)]), name)
     assert_same(client.load(name), array)
+
+
+@pytest.mark.parametrize("suffix", [".pdparams", ".safetensors", ".npz"])
+def test_shards_that_make_a_whole_go_into_a_local_file(tmp_path, suffix):
+    array = random_array("float32", (6, 4))
+    tensorhold.save({"w": Shards([shard(array, at, 3, 1) for at in range(3)])}, tmp_path / f"w{suffix}")
+    assert_same(tensorhold.load(tmp_path / f"w{suffix}", framework="numpy"), {"w": array})
 
 
 def test_pipeline_stages_hold_different_keys(client, name):

@@ -1,7 +1,16 @@
 """Tensorhold: an exact, durable and fast store for tensors and checkpoints."""
 
 from tensorhold import lod
-from tensorhold.api import load, save
+from tensorhold.api import (
+    async_save,
+    load,
+    load_dense_tensor,
+    load_dense_tensor_from_memory,
+    resume,
+    save,
+    save_dense_tensor,
+    save_dense_tensor_to_memory,
+)
 from tensorhold.client import Client, Loaded
 from tensorhold.formats.dtype_pairs import to_complex_dtype, to_real_dtype
 from tensorhold.formats.var_desc import VarDesc, VarKindError, VarType, load_var_descs
@@ -14,12 +23,14 @@ from tensorhold.model.errors import (
     InvalidDataError,
     NoSpaceError,
     NotFoundError,
+    NoVersionError,
     UnavailableError,
     UnsupportedError,
 )
-from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard
+from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard, Shards
 from tensorhold.model.versions import Info, TensorInfo, Version
 from tensorhold.printing import set_printoptions, to_dense_string, to_print_var_string, to_string
+from tensorhold.transfer.background import wait
 
 __all__ = [
     "Client",
@@ -33,9 +44,11 @@ __all__ = [
     "InvalidDataError",
     "Loaded",
     "NoSpaceError",
+    "NoVersionError",
     "NotFoundError",
     "SelectedRows",
     "Shard",
+    "Shards",
     "TensorInfo",
     "UnavailableError",
     "UnsupportedError",
@@ -43,14 +56,21 @@ __all__ = [
     "VarKindError",
     "VarType",
     "Version",
+    "async_save",
     "load",
+    "load_dense_tensor",
+    "load_dense_tensor_from_memory",
     "load_var_descs",
     "lod",
+    "resume",
     "save",
+    "save_dense_tensor",
+    "save_dense_tensor_to_memory",
     "set_printoptions",
     "to_complex_dtype",
     "to_dense_string",
     "to_print_var_string",
     "to_real_dtype",
     "to_string",
+    "wait",
 ]

@@ -38,7 +38,11 @@ class BufferSource(Source):
         self.shards = {tensor: [box for box, _ in held] for tensor, held in self._parts.items()}
 
     def views(self, first: int = 0) -> Sequence[memoryview | None]:
-        return [buffer.view for buffer in self._buffers[first:]]
+        views = [buffer.view for buffer in self._buffers[first:]]
+        for tensor in self._parts:
+            if tensor >= first:
+                views[tensor - first] = None
+        return views
 
     def read(self, wants: Iterable[Want]) -> None:
         shares: list[tuple[Readable, int, memoryview]] = []
