@@ -80,6 +80,8 @@ def test_every_format_every_way(send, client, name, way, rows):
         (npy_bytes(array.astype(">f4")), "", array.astype(">f4")),
         (npy_bytes(array.astype(">f4").T), "", array.astype(">f4").T),
         (array.tobytes(), f"dtype=float32&shape={rows},900", array),
+        (npy_bytes(array), f"dtype=float32&shape={rows},900", array),
+        (dense_bytes(array), f"dtype=float32&shape={rows},900", array),
         (b"[[1, 2],\n [3, 4]]\n", "", np.array([[1, 2], [3, 4]])),
     ]:
         assert send(data, query, way)[0] == 201
@@ -169,6 +171,9 @@ def test_raw_bytes_that_look_like_something_else(send, client, name, array, shap
         ("[0.1, 2]", "dtype=float32", np.array([0.1, 2], "float32")),
         ("[1, 2.0, 3, 4]", "dtype=int8&shape=2x2", np.array([[1, 2], [3, 4]], "int8")),
         ("[18446744073709551615]", "dtype=uint64", np.array([2**64 - 1], "uint64")),
+        ('{"loss": NaN}', "", {"loss": float("nan")}),
+        ('{"shape": [1, 2], "data": [1, 2]}', "", np.array([[1, 2]])),
+        ('[{"dtype": "i1", "data": [1]}]', "", [np.ones(1, "i1")]),
         ("[[1, 2]]", "dtype=complex64", np.array([1 + 2j], "complex64")),
         ('{"w": [1], "cfg": {"é": 3, "n": ["a"]}}', "", {"w": np.array([1]), "cfg": {"é": 3, "n": ["a"]}}),
         ('{"dtype": "i2", "data": [1], "lod": [[0, 1]]}', "", DenseTensor(np.ones(1, "i2"), lod=[[0, 1]])),
@@ -201,6 +206,7 @@ BAD = {
     "overflow in the text": (b"[1e999]", "", "does not fit float64"),
     "rounded integer": (b"[0.5, 9007199254740993]", "", "does not fit float64"),
     "other shape": (b"[[1, 2, 3], [4, 5, 6]]", "shape=3,2", "not [3, 2]"),
+    "two dtypes": (b'{"dtype": "f4", "data": [1]}', "dtype=int8", "contradicts"),
     "key twice": (b'{"a": [1], "a": [2]}', "", "one key twice"),
     "JSON LoD": (b'{"dtype": "i2", "data": [1], "lod": [[0, 2]]}', "", "invalid LoD"),
     "JSON or raw": (b"[1.5,2.5,3]\n", "dtype=float32&shape=3", "format=json or format=raw"),

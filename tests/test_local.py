@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import zipfile
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -189,3 +190,39 @@ def test_paddle_files_need_no_paddle(tmp_path):
     paddle.save(state := {"h": paddle.ones([2], "bfloat16")}, path := str(tmp_path / "m.pdparams"))
     subprocess.run([sys.executable, "-c", WITHOUT_FRAMEWORKS, path], check=True)
     assert_same(paddle.load(path), state)
+
+
+def test_token_ids_in_a_pickle_stay_uint16_for_numpy(tmp_path):
+    paddle.save(state := {"ids": np.array([1, 50256], "uint16"), "n": 3}, str(tmp_path / "ids"))
+    assert_same(tensorhold.load(tmp_path / "ids", return_numpy=True), state)
+
+
+def test_metadata_that_is_not_text_is_not_dropped_silently(tmp_path):
+    state, path = OrderedDict(w=np.ones(1)), tmp_path / "m.safetensors"
+    state.metadata = {"format": "pt", "step": 5}
+    with pytest.raises(tensorhold.UnsupportedError, match="metadata other than text at 'step'"):
+        tensorhold.save(state, path)
+    tensorhold.save(state, path, lossy=True)
+    assert tensorhold.load(path).metadata == {"format": "pt"}
+
+
+@pytest.mark.parametrize(
+    ("state", "file_name"),
+    [
+        ({"c": {"v": torch.float32}}, "m.pd"),
+        ({"v": 2**3000}, "m.pt"),
+        ({"k" * 70_000: np.ones(1)}, "m.npz"),
+        (1, "\ud800"),
+    ],
+    ids=["dtype", "integer", "key", "path"],
+)
+def test_a_save_that_could_not_be_loaded_is_refused(tmp_path, state, file_name):
+    with pytest.raises(tensorhold.InvalidDataError):
+        tensorhold.save(state, tmp_path / file_name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("file_name", "options"), [("scheduler.bin", {}), ("best.pth", {"protocol": 2})])
+def test_paddle_reads_what_was_plainly_meant_for_it(tmp_path, file_name, options):
+    tensorhold.save({"last_epoch": 3}, tmp_path / file_name, **options)
+    assert paddle.load(str(tmp_path / file_name)) == {"last_epoch": 3}

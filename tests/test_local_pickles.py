@@ -61,17 +61,9 @@ trees = st.recursive(
 )
 
 
-def native(value):
-    if isinstance(value, np.ndarray):
-        return value.astype(value.dtype.newbyteorder("="))
-    if isinstance(value, dict):
-        return type(value)((key, native(item)) for key, item in value.items())
-    return type(value)(map(native, value)) if isinstance(value, list | tuple) else value
-
-
 @given(trees, st.integers(2, 5))
 def test_reads_what_python_pickles(tree, protocol):
-    assert_same(load(pickle.dumps(tree, protocol)), native(tree))
+    assert_same(load(pickle.dumps(tree, protocol)), tree)
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])

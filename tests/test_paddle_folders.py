@@ -99,3 +99,20 @@ def test_shards_of_several_ranks_are_put_together(tmp_path, monkeypatch):
     write_ranks(tmp_path, whole, shards[:3])
     with pytest.raises(tensorhold.InvalidDataError, match="do not make up"):
         tensorhold.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_recurrent_layer(tmp_path):
+    layer = paddle.nn.LSTM(2, 2)
+    layer.eval()
+    paddle.jit.save(layer, str(tmp_path / "model"), input_spec=[paddle.static.InputSpec([1, 3, 2])])
+    expected = {weight.name: weight.numpy() for weight in layer.parameters()}
+    loaded = tensorhold.load(tmp_path / "model", return_numpy=True)
+    assert_same(loaded, dict(sorted(expected.items())))
+
+
+def test_a_stale_index_beside_a_whole_model_is_refused(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    tensorhold.save({"a": np.ones(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(tensorhold.InvalidDataError, match="has both"):
+        tensorhold.load(tmp_path)

@@ -34,7 +34,7 @@ _PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
 class _Described(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
-    dtype: str
+    dtype: str | None = None
     shape: Shape | None = None
     lod: tuple[tuple[int, ...], ...] | None = None
     rows: list[int] | None = None
@@ -43,7 +43,7 @@ class _Described(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True,
 
 
 def read_state(data: Input, dtype: str | None = None, shape: Shape | None = None) -> Any:
-    """An array, or for a JSON object a tree of arrays and plain values. `dtype` is for those with none."""
+    """An array, or for a JSON object a tree of arrays and plain values."""
     text = bytes(data.peek(MAX_BYTES + 1))
     if len(text) > MAX_BYTES:
         raise InvalidDataError(f"JSON is limited to {MAX_BYTES:,} bytes; send .npy or raw bytes instead")
@@ -51,11 +51,17 @@ def read_state(data: Input, dtype: str | None = None, shape: Shape | None = None
         document = json.loads(text, parse_constant=str, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidDataError(f"the JSON is malformed: {error}") from None
-    if not isinstance(document, dict):
+    if not _has_objects(document):
         return _array(document, dtype, shape)
     if shape is not None:
-        raise InvalidDataError("shape= is for a JSON array, and this is an object")
+        raise InvalidDataError("shape= is for a JSON array, and this has objects")
     return _state(document, dtype, None, 0)
+
+
+def _has_objects(value: object) -> bool:
+    return isinstance(value, dict) or (
+        isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    )
 
 
 def is_json(data: Input) -> bool:
@@ -76,17 +82,23 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _state(value: Any, dtype: str | None, key: keys.Key, depth: int) -> Any:
     check_limit("levels of nesting", depth, MAX_NESTING)
-    if isinstance(value, dict) and not value.keys() >= {"dtype", "data"}:
+    if isinstance(value, dict) and not ("data" in value and value.keys() & {"dtype", "shape"}):
         entries = zip(value.items(), keys.segments(list(value)), strict=True)
         return {name: _state(item, dtype, keys.join(key, part), depth + 1) for (name, item), part in entries}
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+    if isinstance(value, list) and _has_objects(value):
         return [_state(item, dtype, keys.join(key, str(at)), depth + 1) for at, item in enumerate(value)]
     try:
+        if isinstance(value, list):
+            return value if value and all(map(_is_text, value)) else _array(value, dtype, None)
+        if isinstance(value, float) and math.isinf(value):
+            raise InvalidDataError("a number does not fit float64")
         if not isinstance(value, dict):
-            is_text = isinstance(value, list) and value and all(_is_text(item) for item in value)
-            return _array(value, dtype, None) if isinstance(value, list) and not is_text else value
+            return _NOT_FINITE.get(value, value)
         described = msgspec.convert(value, _Described)
-        array = _array(described.data, dtypes.parse(described.dtype), described.shape)
+        own = described.dtype and dtypes.parse(described.dtype)
+        if own and dtype and own != dtype:
+            raise InvalidDataError(f"dtype={dtype} contradicts the JSON's own {own}")
+        array = _array(described.data, own or dtype, described.shape)
         if described.rows is not None or described.height is not None:
             return SelectedRows(array, described.rows, described.height)  # type: ignore[arg-type]
         return DenseTensor(array, described.lod) if described.lod else array

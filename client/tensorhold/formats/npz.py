@@ -19,6 +19,7 @@ from tensorhold.model.source import Readable, Source
 from tensorhold.model.tensors import TensorSpec
 
 _SUFFIX = ".npy"
+_MAX_KEY_BYTES = 65_000
 _MOST_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
 
@@ -57,7 +58,10 @@ def read(archive: zipfile.ZipFile, size: int) -> Source:
             raise InvalidDataError(f"the .npz claims more bytes for {member.filename!r} than it has")
         with _sound(), archive.open(member) as stream:
             header = StreamInput(stream, member.file_size, tempfile.TemporaryFile)  # type: ignore[arg-type]
-            specs += npy.read(header).tensors
+            try:
+                specs += npy.read(header).tensors
+            except InvalidDataError as error:
+                raise type(error)(f"{member.filename!r}: {error}") from None
         buffers.append(DeferredBuffer(functools.partial(_load, archive, member), specs[-1].nbytes))
     return BufferSource(["dict", names, list(range(len(names))), None], specs, buffers)
 
@@ -71,8 +75,10 @@ def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Readable:
 def write(source: Source, file: IO[bytes], lossy: bool = False) -> None:
     source, keyed = exportable(source, ".npz", npy.holds, lossy)
     names = file_keys(source.tree, keyed) if keyed else []
-    if any("\0" in name for name in names):
-        raise UnsupportedError(".npz cannot hold a key with a NUL character")
+    if any("\0" in name or len(name.encode()) > _MAX_KEY_BYTES for name in names):
+        raise UnsupportedError(
+            f".npz cannot hold a key with a NUL character, or of over {_MAX_KEY_BYTES:,} bytes"
+        )
     with zipfile.ZipFile(file, "w") as archive:
         for name, (_, tensor) in zip(names, keyed, strict=True):
             with archive.open(name + _SUFFIX, "w", force_zip64=True) as member:

@@ -38,6 +38,8 @@ def parameters(program: bytes) -> Parameters:
 
 def _pir_parameter(operation: dict[str, Any]) -> tuple[str, list[int]] | None:
     if operation["#"] == "p":
+        if not operation["OA"][0]:  # not persistable, as the dropout state of a recurrent layer is
+            return None
         name, result = operation["A"][3], operation["O"]
     elif operation["#"] == "1.data":
         attributes = {entry["N"]: entry["AT"] for entry in (*operation["A"], *operation.get("OA", ()))}

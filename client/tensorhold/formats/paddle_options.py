@@ -1,5 +1,6 @@
 """The options of `paddle.save` and `paddle.load`, which files and `th://` names both take."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -24,6 +25,8 @@ class _Options:
                 raise UnsupportedError(f"{call} has no option {name}=")
             if name in ("use_binary_format", "keep_name_table") and not isinstance(value, bool | None):
                 raise UnsupportedError(f"{name} is True or False, not {value!r}")
+            if name.endswith("_filename") and not isinstance(value, str | os.PathLike | None):
+                raise UnsupportedError(f"{name} is the name of a file, not {value!r}")
         return cls(**given)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tensorhold.formats.exports import Export, exportable
+from tensorhold.formats.exports import Export, exportable, refuse_losses
 from tensorhold.formats.inputs import Input, InputSource
 from tensorhold.model import limits
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
@@ -86,15 +86,18 @@ def with_metadata(root: Node, metadata: dict[str, str]) -> Node:
     return ["ordered", root[1], root[2], attributes]
 
 
-def metadata_of(root: Node) -> dict[str, str] | None:
+def metadata_of(root: Node, lossy: bool = True) -> dict[str, str] | None:
     if type(root) is not list or root[0] != "ordered":
         return None
     empty: OrderedDict[Any, Any] = build_tree(["ordered", [], [], root[3]], (), lambda kind, state: None)
-    metadata = getattr(empty, "metadata", None)
-    is_text = isinstance(metadata, dict) and all(
-        type(text) is str for pair in metadata.items() for text in pair
+    if (metadata := getattr(empty, "metadata", None)) is None:
+        return None
+    entries = metadata if isinstance(metadata, dict) else {"metadata": None}
+    text = {key: value for key, value in entries.items() if type(key) is type(value) is str}
+    refuse_losses(
+        "safetensors", {"metadata other than text": [str(key) for key in entries if key not in text]}, lossy
     )
-    return metadata if is_text else None
+    return text
 
 
 def _holds(spec: TensorSpec) -> bool:
@@ -121,7 +124,7 @@ def export(source: Source, lossy: bool = False) -> Export:
         raise UnsupportedError(f"safetensors cannot hold a tensor with the key {_METADATA!r}")
     # Wide elements go first, so that every tensor is aligned with no gaps, which the format forbids.
     order = sorted(range(len(keyed)), key=lambda at: -source.tensors[keyed[at][1]].width)
-    metadata = metadata_of(source.tree)
+    metadata = metadata_of(source.tree, lossy)
     header: dict[str, object] = {} if metadata is None else {_METADATA: metadata}
     header |= dict.fromkeys(names)
     offset = 0

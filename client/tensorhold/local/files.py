@@ -6,6 +6,7 @@ import pickle
 from dataclasses import dataclass
 from typing import IO
 
+from tensorhold import frameworks
 from tensorhold.buffers.source import BufferSource
 from tensorhold.formats import dense, npy, npz, safetensors
 from tensorhold.formats.inputs import Input
@@ -25,6 +26,7 @@ class Wishes:
 
     paddle: PaddleLoad
     allow_pickle: bool = False
+    framework: str | None = None
 
 
 def as_paddle(source: Source) -> Source:
@@ -78,8 +80,9 @@ def _read_rest(file: IO[bytes], data: Input, wishes: Wishes, path: str | None, *
 
 def _read_pickle(file: IO[bytes], data: Input, wishes: Wishes) -> Source:
     start, keep_name_table = data.position, wishes.paddle.keep_name_table
+    promote = wishes.framework in (None, "paddle") and frameworks.installed("paddle")
     try:
-        return reader.read(data, keep_name_table)
+        return reader.read(data, keep_name_table, promote)
     except UnsupportedError:
         if not wishes.allow_pickle:
             raise
@@ -89,4 +92,6 @@ def _read_pickle(file: IO[bytes], data: Input, wishes: Wishes) -> Source:
     except Exception as error:  # the objects' own code may raise anything
         raise InvalidDataError(f"the pickle cannot be loaded: {error!r}") from error
     data.position = file.tell()
-    return reader.source_of(root, lambda value: encode_object(value, allow_pickle=True), keep_name_table)
+    return reader.source_of(
+        root, lambda value: encode_object(value, allow_pickle=True), keep_name_table, promote
+    )

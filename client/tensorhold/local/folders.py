@@ -90,6 +90,8 @@ def read(folder: Path, wishes: files.Wishes) -> Source:
         return model(folder / options.params_filename if options.params_filename else folder, program)
     for whole in _WEIGHTS:
         if whole + INDEX_SUFFIX in names:
+            if whole in names:
+                raise InvalidDataError(f"{folder} has both {whole} and an index of shards; load one of them")
             return sharded(folder / (whole + INDEX_SUFFIX), wishes)
         if whole in names:
             return _listed_file(folder, whole, wishes)
@@ -144,7 +146,11 @@ def _one_tensor_files(folder: Path, names: list[str]) -> Source:
 
 def program_of(prefix: str) -> Path | None:
     """The program of the model that was exported to this prefix."""
-    return next(filter(Path.is_file, (Path(prefix + ".json"), Path(prefix + ".pdmodel"))), None)
+    found = list(filter(Path.is_file, (Path(prefix + ".json"), Path(prefix + ".pdmodel"))))
+    # Beside a .pdmodel, a .json may be some configuration instead.
+    if len(found) > 1 and b'"base_code"' not in _content(found[0]):
+        return found[1]
+    return next(iter(found), None)
 
 
 def model(parameters: Path, program: Path, info: Path | None = None) -> Source:

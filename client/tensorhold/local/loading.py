@@ -44,7 +44,7 @@ def load(
     paddle = PaddleLoad.of(paddle_options, "a load from a file or buffer")
     framework = paddle.framework(framework)
     options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences)
-    with opened(place, files.Wishes(paddle, allow_pickle)) as source:
+    with opened(place, files.Wishes(paddle, allow_pickle, framework)) as source:
         outcome = deliver(source, options, into, strict)
     return outcome if into is None else LoadedFile(outcome)
 

@@ -33,7 +33,7 @@ def place_of(path: object) -> Place:
         )
     if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):
         raise InvalidDataError(f"{text!r} is not th://NAME; the server's address goes in TENSORHOLD_URL")
-    if "\0" in text:
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
         raise InvalidDataError(f"{text!r} is not a path")
     return text
 

@@ -62,6 +62,8 @@ def _asked_format(format: str | None, paddle: PaddleSave) -> str | None:
     if format not in (None, *FORMATS):
         raise InvalidDataError(f"the formats are {', '.join(FORMATS)}; {format!r} is not one of them")
     flagged = "dense" if paddle.use_binary_format else "safetensors" if paddle.safetensors else None
+    if not (format or flagged) and (paddle.protocol != 4 or paddle.pickle_protocol):
+        return "pickle"
     if format and flagged and format != flagged:
         raise InvalidDataError(f"the options ask for both {format} and {flagged}")
     return format or flagged
@@ -70,7 +72,7 @@ def _asked_format(format: str | None, paddle: PaddleSave) -> str | None:
 def _format_by_suffix(place: Place, source: Source) -> str:
     suffix = os.path.splitext(place)[1].lower() if isinstance(place, str) else ""
     if suffix == ".bin":  # which names no framework, and Paddle must read what its users save
-        from_paddle = any(spec.framework == "paddle" for spec in source.tensors)
+        from_paddle = not source.tensors or any(spec.framework == "paddle" for spec in source.tensors)
         return "torch" if frameworks.installed("torch") and not from_paddle else "pickle"
     return _SUFFIXES.get(suffix, "pickle")
 

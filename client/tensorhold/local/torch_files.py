@@ -1,6 +1,7 @@
 """The files of `torch.save`, which torch itself reads and writes."""
 
 import io
+import pickle
 import re
 import sys
 import zipfile
@@ -76,10 +77,14 @@ def write(state: object, source: Source, file: IO[bytes], *, lossy: bool, allow_
     if not allow_pickle and (find := getattr(torch.serialization, "get_unsafe_globals_in_checkpoint", None)):
         end = alone.tell()
         alone.seek(0)
-        if unsafe := find(alone):
+        try:
+            unsafe = find(alone)
+        except pickle.UnpicklingError as error:
+            unsafe = [str(error)]
+        if unsafe:
             raise UnsupportedError(
                 f"torch's weights_only loader would refuse {some(sorted(unsafe))}; convert such values to "
-                "plain Python ones, or pass allow_pickle=True to both save and load"
+                "plain Python ones, choose format='pickle', or pass allow_pickle=True to both save and load"
             )
         alone.seek(end)
     if alone is not file:

@@ -52,7 +52,9 @@ class _DigestReader:
         for each in self._hashes:
             each.update(into[:count])
         if into and not count and [each.digest() for each in self._hashes] != self._expected:
-            raise InvalidDataError(f"the body does not match its {self._field}; send it again")
+            raise InvalidDataError(
+                f"the body does not match its {self._field}, which with -F covers the whole form"
+            )
         return count
 
 

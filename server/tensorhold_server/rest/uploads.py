@@ -40,16 +40,18 @@ def refuse_unsupported(headers: Headers) -> None:
 
 def receive(store: Store, draft: Draft, query: UploadQuery, headers: Headers, exchange: Exchange) -> Version:
     reader, size = file_in(exchange.body, exchange.length, headers)
+    is_json = False
     try:
         data: Input = StreamInput(reader, size, store.parts.blobs.spool)
         if size is not None and size <= SMALL_BYTES:
             data = MemoryInput(data.peek(size + 1))  # which makes the save a small one
+        is_json = sniff(data) == "json"
         return upload(_parse(data, query), store, draft, workers=2)
     except UnsupportedError:
         raise
     except InvalidDataError as error:
         # Nothing in the request tells `-d` from `--data-binary`, or a dead pipe from a short file.
-        if headers.get("content-type") == "application/x-www-form-urlencoded":
+        if not is_json and headers.get("content-type") == "application/x-www-form-urlencoded":
             hint = "If you used curl -d, that drops bytes from a binary file: use -T or --data-binary"
         elif exchange.length is None:
             hint = "If it came from a pipe, check that the command which wrote it succeeded"
@@ -95,8 +97,12 @@ def _kind(data: Input, described: TensorSpec | None) -> str | None:
     kind = sniff(data)
     if described is None:
         return kind
-    may_be_raw = data.size in (None, described.nbytes)
-    if kind == "json" and may_be_raw and json_arrays.is_json(data):
+    if kind == "json" and data.size in (None, described.nbytes) and json_arrays.is_json(data):
         raise InvalidDataError("the body may be JSON or raw bytes; say which with format=json or format=raw")
+    if data.size == described.nbytes or (kind == "json" and data.size is None):
+        return "raw"
     # Raw bytes often start with zeros, as a dense tensor does.
-    return "raw" if may_be_raw or kind not in ("json", "npy", "safetensors") else kind
+    if kind == "dense" and dense.can_hold(described.dtype, described.shape):
+        header = dense.header_of(described)
+        return kind if data.peek(len(header)) == header else "raw"
+    return kind if kind in ("json", "npy", "safetensors") else "raw"

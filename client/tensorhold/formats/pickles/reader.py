@@ -27,19 +27,22 @@ CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"
 """The dtype of the array in which Paddle pickles each dtype that NumPy lacks."""
 
 
-def read(data: Input, keep_name_table: bool = False) -> Source:
+def read(data: Input, keep_name_table: bool = False, promote: bool = True) -> Source:
     """The pickle at the input's position, through the allow-list. The input is then at its end."""
     start = data.position
-    source = source_of(unpickle(data, DATA), _stand_in, keep_name_table)
+    source = source_of(unpickle(data, DATA), _stand_in, keep_name_table, promote)
     if sum(spec.nbytes for spec in source.tensors) > data.position - start:
         raise malformed("its arrays share their bytes, and claim more than it has")
     return source
 
 
-def source_of(root: Any, other: Encode, keep_name_table: bool) -> Source:
-    """`root` is what a pickle held, with arrays or their stand-ins. `other` encodes any other object."""
+def source_of(root: Any, other: Encode, keep_name_table: bool, promote: bool) -> Source:
+    """`root` is what a pickle held, with arrays or their stand-ins. `other` encodes any other object.
+
+    With `promote`, the arrays of a file that has no tensor become tensors, and so uint16 becomes bfloat16.
+    """
     try:
-        return _source_of(root, other, keep_name_table)
+        return _source_of(root, other, keep_name_table, promote)
     except UnsupportedError as error:
         raise UnsupportedError(str(error).replace("cannot save", "cannot load", 1)) from None
     except Error:
@@ -48,7 +51,7 @@ def source_of(root: Any, other: Encode, keep_name_table: bool) -> Source:
         raise malformed(error) from None
 
 
-def _source_of(root: Any, other: Encode, keep_name_table: bool) -> Source:
+def _source_of(root: Any, other: Encode, keep_name_table: bool, promote: bool) -> Source:
     table = None
     if isinstance(root, dict):
         root = _joined(root) if PIECE_TABLE in root else root
@@ -72,7 +75,7 @@ def _source_of(root: Any, other: Encode, keep_name_table: bool) -> Source:
         for key, node in zip(build_keys(tree[1]), tree[2], strict=True):
             if type(node) is int and type(name := table.get(key)) is str:
                 names[node] = name
-    all_are_tensors = table is None and not names
+    all_are_tensors = promote and table is None and not names
     known: dict[tuple[object, ...], TensorSpec] = {}
     lod_owners: dict[int, int] = {}
     specs = []

@@ -63,6 +63,14 @@ class _Slot:
             yield from source.chunks(self.tensor, box)
 
 
+def _global_name(value: Any) -> str | None:
+    """The name by which a pickle would refer to this value, if it would."""
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        return canonical(value.__module__, value.__qualname__)
+    # torch's dtypes are such.
+    return f"{type(value).__module__}.{name}" if isinstance(name := value.__reduce_ex__(2), str) else None
+
+
 class _SkeletonPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, protocol: int, allow_pickle: bool) -> None:
         super().__init__(file, protocol)
@@ -77,15 +85,11 @@ class _SkeletonPickler(pickle.Pickler):
             # Fresh tuples, as NumPy's are, give the opcodes that our reader has a shortcut for.
             shape = tuple(iter(value.shape))
             return *np.empty(0).__reduce__()[:2], (1, shape, value.dtype(), False, token)
-        if not self._allow_pickle and isinstance(
-            value, type | types.FunctionType | types.BuiltinFunctionType
-        ):
-            name = canonical(value.__module__, value.__qualname__)
-            if name not in DATA:
-                raise UnsupportedError(
-                    f"a {name} is not on the allow-list of pickle files; convert it to dicts, lists, "
-                    "numbers, strings and tensors, or pass allow_pickle=True to both save and load"
-                )
+        if not self._allow_pickle and (name := _global_name(value)) and name not in DATA:
+            raise UnsupportedError(
+                f"a {name} is not on the allow-list of pickle files; convert it to dicts, lists, "
+                "numbers, strings and tensors, or pass allow_pickle=True to both save and load"
+            )
         return NotImplemented
 
 
