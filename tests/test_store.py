@@ -203,7 +203,11 @@ def test_nothing_piles_up_and_unknown_blobs_are_left_alone(store, monkeypatch):
     assert [len(files(store, folder)) for folder in ("manifests", "commits", "tombstones")] == [0, 1, 1]
     with store.parts.catalog.reading() as db:
         counts = {name: len(db.execute(table.select()).all()) for name, table in metadata.tables.items()}
-    assert counts == {"names": 1, "versions": 1, "uploads": 0, "blobs": 0, "holds": 0}
+    assert {name: count for name, count in counts.items() if count} == {
+        "names": 1,
+        "versions": 1,
+        "events": 10,
+    }
     assert save(store, 0).version == 11
 
 

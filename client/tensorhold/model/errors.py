@@ -50,6 +50,20 @@ class ConflictError(Error, RuntimeError):
     status = 409
 
 
+class UnhealthyError(Error, RuntimeError):
+    """There are versions, but each has NaN or is damaged."""
+
+    code = "unhealthy"
+    status = 409
+
+
+class MissedEventsError(Error, LookupError):
+    """A watcher is further behind than the server remembers."""
+
+    code = "missed-events"
+    status = 410
+
+
 class DeniedError(Error, PermissionError):
     """The token is missing or wrong."""
 

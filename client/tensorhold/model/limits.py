@@ -28,6 +28,7 @@ MAX_VERSION_BYTES = 8 << 40
 MAX_INTEGER = (1 << 63) - 1
 MAX_WORLD_SIZE = 65_536
 MAX_PAGE = 10_000
+MAX_HOLD_SECONDS = 30 * 24 * 3600
 
 
 def check_limit(what: str, amount: int, limit: int, advice: str = "") -> None:

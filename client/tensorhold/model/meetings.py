@@ -103,8 +103,8 @@ class SaveTask(msgspec.Struct):
 
 
 class Meetings(Service, Protocol):
-    """For a load the task is a `Version`, and each rank delivers the keys that it has no place for. The
-    outcome is the keys that no rank has a place for. That of a save is the `Version`.
+    """For a load the task is a finished `Search`, and each rank delivers the keys that it has no place for.
+    The outcome is the keys that no rank has a place for. That of a save is the `Version`.
     """
 
     def join(self, seat: Seat, sealed_holding: bytes) -> Standing: ...

@@ -11,7 +11,8 @@ from tensorhold.model.checksums import unseal
 from tensorhold.model.errors import ConflictError, some
 from tensorhold.model.manifest import Layout, Manifest, PackIndex
 from tensorhold.model.streams import Chunk, Reader
-from tensorhold.model.versions import Draft, Ref, Version
+from tensorhold.model.versions import Draft, Keep, Ref, Version
+from tensorhold.model.watching import EventPage, Hold, Watch
 
 Ranges = list[tuple[int, int]]
 """The start and stop of each run of bytes in a pack."""
@@ -48,9 +49,22 @@ class Opened(msgspec.Struct, frozen=True):
     sealed_manifest: bytes
     packs: dict[str, bytes]
     """The packs of a small version, if they were asked for, which saves a request."""
+    skipped: list[Version] = []
+    """The newer versions that a healthy reference passed over."""
 
     def manifest(self) -> Manifest:
         return unseal(self.sealed_manifest, Manifest, f"the manifest of {self.version.label}")
+
+
+class Search(msgspec.Struct, frozen=True):
+    """How far the search for a healthy version has come. The caller keeps it between calls."""
+
+    candidate: str = ""
+    """The id of the version that is being read."""
+    packs_read: int = 0
+    rejected: list[int] = []
+    found: Version | None = None
+    skipped: list[Version] = []
 
 
 class Cropped(msgspec.Struct, frozen=True):
@@ -60,15 +74,18 @@ class Cropped(msgspec.Struct, frozen=True):
     digest: bytes
 
 
-class NamePage(msgspec.Struct, frozen=True):
+class NamePage(msgspec.Struct, frozen=True, omit_defaults=True):
     names: list[str]
     next: str | None
     """The `after` that gives the next page, if there is one."""
+    keep: dict[str, Keep] = {}
+    """The rules of those names that have one."""
 
 
-class VersionPage(msgspec.Struct, frozen=True):
+class VersionPage(msgspec.Struct, frozen=True, omit_defaults=True):
     versions: list[Version]
     next: int | None
+    keep: Keep | None = None
 
 
 def changed_while_sent(keys: list[str]) -> ConflictError:
@@ -102,6 +119,9 @@ class Service(Protocol):
     def open(self, ref: Ref, with_small_packs: bool) -> Opened:
         """Resolve a reference. The version stays readable by its id while it is being read."""
 
+    def search(self, ref: Ref, search: Search) -> Search:
+        """Read on for a moment, in search of a healthy version. It raises once there can be none."""
+
     def read(self, version_id: str, pack_id: str, ranges: Ranges) -> AbstractContextManager[Reader]:
         """The bytes of these ranges, back to back. The caller checks them against the manifest."""
 
@@ -119,3 +139,34 @@ class Service(Protocol):
 
     def delete(self, ref: Ref, everything: bool) -> list[int]:
         """Delete one version, all with a step, or everything of a name. Returns their numbers."""
+
+    def rule(self, name: str) -> Keep | None: ...
+
+    def set_rule(self, name: str, keep: Keep | None) -> None:
+        """Replace or clear a name's rule. The name need not have a version."""
+
+    def hold(self, ref: Ref, seconds: float) -> Hold:
+        """Keep a version from retention. Each call makes a hold of its own."""
+
+    def release(self, name: str, hold_id: str) -> None:
+        """End a hold early. It does nothing to one that has ended."""
+
+    def start_watch(self, watch: Watch) -> int:
+        """The cursor from which it starts. If it holds, it does so from now on."""
+
+    def events(self, watch: Watch, may_wait: bool) -> EventPage:
+        """The commits after the cursor, in order. A transport may hold back an empty page for a moment."""
+
+
+def open_healthy(service: Service, ref: Ref, with_small_packs: bool) -> Opened:
+    """`open` for a healthy reference, in calls that are short however large the versions are."""
+    search = Search()
+    while search.found is None:
+        search = service.search(ref, search)
+    return open_found(service, search, with_small_packs)
+
+
+def open_found(service: Service, search: Search, with_small_packs: bool) -> Opened:
+    assert search.found
+    opened = service.open(Ref(search.found.name, id=search.found.id), with_small_packs)
+    return msgspec.structs.replace(opened, skipped=search.skipped)

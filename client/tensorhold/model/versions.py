@@ -6,17 +6,18 @@ import secrets
 from collections.abc import Mapping
 from datetime import datetime
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from tensorhold.model.errors import InvalidDataError
+from tensorhold.model.errors import InvalidDataError, some
 from tensorhold.model.limits import MAX_INTEGER, MAX_METRICS_BYTES, check_limit
 from tensorhold.model.manifest import Manifest
 from tensorhold.model.names import check_name
 from tensorhold.model.tree.walk import tensor_keys
 
 Metrics = dict[str, int | float]
+Health = Literal["unscanned", "healthy", "nan", "damaged"]
 
 
 def fresh_id() -> str:
@@ -48,6 +49,40 @@ def _metric(name: object, value: Any) -> int | float:
     raise InvalidDataError(f"the metric {name!r} is not one real number; other values go in the tree")
 
 
+class Keep(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """Which of a name's versions with a step stay. One stays if any part of the rule wants it.
+
+    Args:
+        last: The versions of so many distinct steps, those that were committed last.
+        every: The versions whose step is a multiple of this.
+        best: A metric, "min" or "max", and how many, such as `("loss", "min", 2)`.
+    """
+
+    last: int | None = None
+    every: int | None = None
+    best: tuple[str, str, int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.last is None and self.every is None and self.best is None:
+            raise InvalidDataError("Keep() would keep nothing; give last=, every= or best=")
+        for field in ("last", "every"):
+            msgspec.structs.force_setattr(self, field, whole_number(field, getattr(self, field), 1))
+        match self.best:
+            case None:
+                pass
+            case (str(metric), "min" | "max" as mode, count) if metric.isprintable() and count is not None:
+                best = (str(metric), mode, whole_number("the count of best", count, 1))
+                msgspec.structs.force_setattr(self, "best", best)
+            case _:
+                raise InvalidDataError(f"best is like ('loss', 'min', 2), or with 'max', not {self.best!r}")
+
+
+def checked_rule(keep: object) -> Keep | None:
+    if keep is None or isinstance(keep, Keep):
+        return keep
+    raise InvalidDataError(f"a rule is a Keep, such as Keep(last=3), not {keep!r}")
+
+
 class Draft(msgspec.Struct):
     """A version that is about to be saved. The writer picks its id, so that a retry is recognized."""
 
@@ -55,6 +90,8 @@ class Draft(msgspec.Struct):
     step: int | None = None
     metrics: Mapping[str, Any] = {}
     id: str = msgspec.field(default_factory=fresh_id)
+    keep: Keep | None = None
+    """It becomes the name's rule with the commit. None leaves the rule as it is."""
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -65,6 +102,8 @@ class Draft(msgspec.Struct):
         check_limit("bytes of metrics", len(msgspec.msgpack.encode(self.metrics)), MAX_METRICS_BYTES)
         if not re.fullmatch("[0-9a-f]{32}", self.id):
             raise InvalidDataError("the id of a version is 32 hexadecimal digits")
+        if checked_rule(self.keep) and self.step is None:
+            raise InvalidDataError("keep= needs step=; of the versions without a step, the last three stay")
 
 
 class Ref(msgspec.Struct):
@@ -75,6 +114,8 @@ class Ref(msgspec.Struct):
     step: int | None = None
     id: str = ""
     """Overrides the rest, and finds even a version that has just been deleted."""
+    healthy: bool = False
+    """Of the versions that match, the newest that is intact now and has no NaN."""
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -85,7 +126,7 @@ class Ref(msgspec.Struct):
 
 
 class Version(msgspec.Struct, frozen=True):
-    """One committed version of a name."""
+    """One committed version of a name. What the scan has found so far plays no part in equality."""
 
     name: str
     version: int
@@ -96,10 +137,37 @@ class Version(msgspec.Struct, frozen=True):
     nbytes: int
     tensor_count: int
     place: str
+    health: Health = "unscanned"
+    faulty_keys: tuple[str, ...] = ()
+    """Some of the keys that have NaN, or are damaged."""
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        lasting = (field for field in self.__struct_fields__ if field not in ("health", "faulty_keys"))
+        return all(getattr(self, field) == getattr(other, field) for field in lasting)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     @property
     def label(self) -> str:
         return f"version {self.version} of {self.name!r}"
+
+
+def faults_of(versions: list[Version], most: int = 5) -> str:
+    """What is wrong with the first few of these versions, for a message."""
+
+    def fault(version: Version) -> str:
+        step = "" if version.step is None else f" (step {version.step})"
+        keys = [key for key in version.faulty_keys if key]
+        what = "has NaN" if version.health == "nan" else "is damaged"
+        return f"version {version.version}{step} {what}" + f" in {some(keys, 3)}" * bool(keys)
+
+    return "; ".join(map(fault, versions[:most])) + "; and more" * (len(versions) > most)
 
 
 class TensorInfo(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -112,7 +180,7 @@ class TensorInfo(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """Set for `SelectedRows`."""
 
 
-class Info(Version, frozen=True):
+class Info(Version, frozen=True, kw_only=True):
     """A version with the description of each of its tensors."""
 
     tensors: list[TensorInfo]

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from tensorhold.model import keys
 from tensorhold.model.meetings import Meetings, Seat, World
-from tensorhold.model.service import Opened
-from tensorhold.model.versions import Ref, Version, fresh_id
+from tensorhold.model.service import Opened, Search, open_found
+from tensorhold.model.versions import Ref, fresh_id
 from tensorhold.transfer.into import Settle
 from tensorhold.transfer.meeting import Meeting
 
@@ -23,14 +23,14 @@ def read_version(
     """Run `read` on the version that all ranks get. It must settle, if it can, before it changes anything."""
     if world is None or world.size == 1:
         return read(service.open(ref, True), None)
-    if ref.version is not None:
+    if ref.version is not None and not ref.healthy:
         opened = service.open(ref, True)
         return read(opened, lambda spare: _held_by_all(opened, spare))
     meeting = Meeting(service, Seat(fresh_id(), world, ref=ref), patience)
 
     def take_part() -> T:
-        pinned = Ref(ref.name, id=meeting.join(b"", Version).id)
-        return read(service.open(pinned, True), lambda spare: meeting.deliver(spare, list[str]))
+        opened = open_found(service, meeting.join(b"", Search), True)
+        return read(opened, lambda spare: meeting.deliver(spare, list[str]))
 
     return meeting.attend(take_part)
 

@@ -58,7 +58,7 @@ class HttpService(RemoteService):
         encoded = wire.encode_arguments(arguments)
         # Nobody should wait long for a call that only tidies up after a failure.
         timeout = min(self._stall_seconds, _COURTESY_SECONDS) if name == "abort" else self._stall_seconds
-        if name == "wait":
+        if name in wire.LINGERING_CALLS:
             timeout += wire.WAIT_SECONDS
         try:
             connection = self._pool.take(timeout)

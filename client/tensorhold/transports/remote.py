@@ -8,9 +8,21 @@ from typing import Any, cast
 from tensorhold.model.boxes import Box
 from tensorhold.model.manifest import Layout
 from tensorhold.model.meetings import Failure, Seat, Stage, Standing
-from tensorhold.model.service import Cropped, NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
+from tensorhold.model.service import (
+    Cropped,
+    NamePage,
+    Opened,
+    Ranges,
+    Receipt,
+    Reuse,
+    Search,
+    Upload,
+    VersionPage,
+    open_healthy,
+)
 from tensorhold.model.streams import Chunk, Reader
-from tensorhold.model.versions import Draft, Ref, Version
+from tensorhold.model.versions import Draft, Keep, Ref, Version
+from tensorhold.model.watching import EventPage, Hold, Watch
 
 
 class RemoteService(ABC):
@@ -40,7 +52,12 @@ class RemoteService(ABC):
         return cast(Version, self.call("put_small", draft, sealed_manifest, pack))
 
     def open(self, ref: Ref, with_small_packs: bool) -> Opened:
+        if ref.healthy:
+            return open_healthy(self, ref, with_small_packs)
         return cast(Opened, self.call("open", ref, with_small_packs))
+
+    def search(self, ref: Ref, search: Search) -> Search:
+        return cast(Search, self.call("search", ref, search))
 
     def report_damage(self, version_id: str, pack_id: str) -> None:
         self.call("report_damage", version_id, pack_id)
@@ -53,6 +70,24 @@ class RemoteService(ABC):
 
     def delete(self, ref: Ref, everything: bool) -> list[int]:
         return cast(list[int], self.call("delete", ref, everything))
+
+    def rule(self, name: str) -> Keep | None:
+        return cast(Keep | None, self.call("rule", name))
+
+    def set_rule(self, name: str, keep: Keep | None) -> None:
+        self.call("set_rule", name, keep)
+
+    def hold(self, ref: Ref, seconds: float) -> Hold:
+        return cast(Hold, self.call("hold", ref, seconds))
+
+    def release(self, name: str, hold_id: str) -> None:
+        self.call("release", name, hold_id)
+
+    def start_watch(self, watch: Watch) -> int:
+        return cast(int, self.call("start_watch", watch))
+
+    def events(self, watch: Watch, may_wait: bool) -> EventPage:
+        return cast(EventPage, self.call("events", watch, may_wait))
 
     def crop(self, version_id: str, boxes: list[tuple[int, Box]]) -> Cropped:
         return cast(Cropped, self.call("crop", version_id, boxes))

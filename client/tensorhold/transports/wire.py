@@ -10,15 +10,27 @@ from tensorhold.model.boxes import Box
 from tensorhold.model.limits import MAX_MANIFEST_BYTES, check_limit
 from tensorhold.model.manifest import Layout
 from tensorhold.model.meetings import Failure, Seat, Stage, Standing
-from tensorhold.model.service import Cropped, NamePage, Opened, Ranges, Receipt, Reuse, Upload, VersionPage
+from tensorhold.model.service import (
+    Cropped,
+    NamePage,
+    Opened,
+    Ranges,
+    Receipt,
+    Reuse,
+    Search,
+    Upload,
+    VersionPage,
+)
 from tensorhold.model.streams import Reader, fill, scratch
-from tensorhold.model.versions import Draft, Ref, Version
+from tensorhold.model.versions import Draft, Keep, Ref, Version
+from tensorhold.model.watching import EventPage, Hold, Watch
 
 ROUTE = "/v1/calls"
 MEDIA_TYPE = "application/vnd.tensorhold.call"
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 WAIT_SECONDS = 1.0
-"""For how long a server may hold back its answer to `wait`."""
+"""For how long a server may hold back its answer to `wait` or `events`, or work on a `search`."""
+LINGERING_CALLS = ("join", "wait", "events", "search")
 _LENGTH = struct.Struct("<Q")
 
 
@@ -35,6 +47,7 @@ CALLS = {
     "abort": Call(tuple[Upload], None),
     "put_small": Call(tuple[Draft, bytes, bytes], Version),
     "open": Call(tuple[Ref, bool], Opened),
+    "search": Call(tuple[Ref, Search], Search),
     "read": Call(tuple[str, str, Ranges], None),  # the answer is the bytes themselves
     "crop": Call(tuple[str, list[tuple[int, Box]]], Cropped),
     "join": Call(tuple[Seat, bytes], Standing),
@@ -45,6 +58,12 @@ CALLS = {
     "names": Call(tuple[str, str, int], NamePage),
     "versions": Call(tuple[str, int, int], VersionPage),
     "delete": Call(tuple[Ref, bool], list[int]),
+    "rule": Call(tuple[str], Keep | None),
+    "set_rule": Call(tuple[str, Keep | None], None),
+    "hold": Call(tuple[Ref, float], Hold),
+    "release": Call(tuple[str, str], None),
+    "start_watch": Call(tuple[Watch], int),
+    "events": Call(tuple[Watch, bool], EventPage),
 }
 
 

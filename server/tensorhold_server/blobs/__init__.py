@@ -7,7 +7,13 @@ from typing import IO, Protocol
 
 from tensorhold.model.streams import ChunkReader, Reader, scratch
 
-PACKS, MANIFESTS, COMMITS, TOMBSTONES = FOLDERS = ("packs", "manifests", "commits", "tombstones")
+PACKS, MANIFESTS, COMMITS, TOMBSTONES, TERMS = FOLDERS = (
+    "packs",
+    "manifests",
+    "commits",
+    "tombstones",
+    "terms",
+)
 
 
 class Blob(Protocol):
@@ -29,8 +35,11 @@ class Blobs(ABC):
         """
 
     @abstractmethod
-    def open(self, key: str) -> AbstractContextManager[Blob]:
-        """Raises NotFoundError if there is no such blob, and CorruptError if it cannot be read."""
+    def open(self, key: str, *, cached: bool = True) -> AbstractContextManager[Blob]:
+        """Raises NotFoundError if there is no such blob, and CorruptError if it cannot be read.
+
+        Unless `cached`, reads leave the page cache alone, and must be of whole pages into aligned memory.
+        """
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:

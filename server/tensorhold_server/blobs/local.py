@@ -92,8 +92,8 @@ class _File:
 
     def read_at(self, offset: int, into: memoryview) -> int:
         with _read_errors(self._key):
-            done = 0
-            while done < len(into) and (count := os.preadv(self._descriptor, [into[done:]], offset + done)):
+            done, wanted = 0, min(len(into), self.size - offset)  # direct I/O cannot go on from an odd end
+            while done < wanted and (count := os.preadv(self._descriptor, [into[done:]], offset + done)):
                 done += count
             return done
 
@@ -176,9 +176,9 @@ class LocalBlobs(Blobs):
             raise NoSpaceError("the server's disk is full; delete some versions or give it more space")
 
     @contextlib.contextmanager
-    def open(self, key: str) -> Iterator[Blob]:
+    def open(self, key: str, *, cached: bool = True) -> Iterator[Blob]:
         with _read_errors(key):
-            descriptor = os.open(f"{self._root}/{key}", os.O_RDONLY)
+            descriptor = os.open(f"{self._root}/{key}", os.O_RDONLY | (0 if cached else self._direct_flag))
         try:
             yield _File(key, descriptor)
         finally:

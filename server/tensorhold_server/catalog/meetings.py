@@ -21,6 +21,8 @@ class Meeting(NamedTuple):
     subject: str | None
     """The upload of a save, or the version of a load."""
     outcome: bytes | None
+    searched: int = 0
+    """How many rounds the search for a healthy version has had."""
 
 
 class SeatRow(NamedTuple):
@@ -89,7 +91,8 @@ def message(db: Connection, nonce: str) -> bytes:
     return db.scalar(_MESSAGE, {"nonce": nonce}) or b""
 
 
-def add_plan(db: Connection, meeting_id: str, plan: bytes) -> None:
+def set_plan(db: Connection, meeting_id: str, plan: bytes) -> None:
+    db.execute(meeting_plans.delete().where(meeting_plans.c.meeting == meeting_id))
     db.execute(meeting_plans.insert(), {"meeting": meeting_id, "plan": plan})
 
 

@@ -13,6 +13,13 @@ class VersionState(IntEnum):
     """It holds no blobs. The row stays a while, so that a late retry of its commit is recognized."""
 
 
+class Health(IntEnum):
+    UNSCANNED = 0
+    HEALTHY = 1
+    NAN = 2
+    DAMAGED = 3
+
+
 class BlobState(IntEnum):
     WRITING = 0
     STORED = 1
@@ -43,6 +50,10 @@ versions = Table(
     Column("holder", Text, nullable=False),
     Column("state", SmallInteger, nullable=False),
     Column("expires", Double),  # when it moves on to its next state
+    Column("health", SmallInteger, nullable=False, server_default="0"),
+    Column("faulty_keys", LargeBinary),
+    Index("versions_by_health", "health", "state", "created"),
+    Index("versions_by_holder", "holder"),
     Index("versions_by_number", "name", "state", "number"),
     Index("versions_by_step", "name", "state", "step", "number"),
     Index("versions_by_expiry", "state", "expires"),
@@ -63,6 +74,7 @@ blobs = Table(
     Column("state", SmallInteger, nullable=False),
     Column("fingerprint", LargeBinary),  # of a pack's index, as the pack arrived
     Column("verified", Double),
+    Column("findings", LargeBinary),  # of the scan, for each of a pack's records
     Index("blobs_by_state", "state"),
 )
 
@@ -89,6 +101,7 @@ meetings = Table(
     Column("changed", Double, nullable=False),
     Column("subject", Text),
     Column("outcome", LargeBinary),
+    Column("searched", BigInteger, nullable=False, server_default="0"),
     Index("meetings_by_name", "name", "stage"),
 )
 
@@ -109,4 +122,39 @@ seats = Table(
     Column("stage", SmallInteger, nullable=False),
     Column("message", LargeBinary, nullable=False),
     Index("seats_by_rank", "meeting", "rank"),
+)
+
+# A cleared rule keeps its row, so that its mark outranks those before it.
+rules = Table(
+    "rules",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("serial", BigInteger, nullable=False),
+    Column("keep", LargeBinary, nullable=False),
+    Column("pending", BigInteger, nullable=False),  # changes to the name since the rule was last applied
+    Column("upsets", BigInteger, nullable=False),  # changes that void a choice of what to delete
+    Index("rules_by_pending", "pending"),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("number", BigInteger, nullable=False),
+    Column("onward", SmallInteger, nullable=False),
+    Column("until", Double, nullable=False),
+    Index("leases_by_name", "name"),
+    Index("leases_by_expiry", "until"),
+)
+
+# An event has a copy of its version's record, which it may outlive.
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("name", Text, nullable=False),
+    Column("number", BigInteger, nullable=False),
+    Column("record", LargeBinary, nullable=False),
+    Index("events_by_name", "name", "number"),
 )

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import msgspec
-from sqlalchemy import Connection, bindparam, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, exists, func, select
 
 from tensorhold.model.versions import Metrics, Ref, Version
-from tensorhold_server.catalog.schema import VersionState, names, versions
+from tensorhold_server.catalog.schema import Health, VersionState, names, versions
 
 
-class Record(msgspec.Struct, frozen=True):
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """A committed version: its row in the catalog, and its mark in storage."""
 
     id: str
@@ -25,6 +25,12 @@ class Record(msgspec.Struct, frozen=True):
     manifest: str
     """The key of a blob."""
     holder: str
+    health: int = 0
+    faulty_keys: bytes | None = None
+
+    @property
+    def as_committed(self) -> "Record":
+        return msgspec.structs.replace(self, health=0, faulty_keys=None)
 
     @property
     def version(self) -> Version:
@@ -40,7 +46,19 @@ class Record(msgspec.Struct, frozen=True):
             self.nbytes,
             self.tensor_count,
             "disk",
+            cast(Any, Health(self.health).name.lower()),
+            msgspec.msgpack.decode(self.faulty_keys, type=tuple[str, ...]) if self.faulty_keys else (),
         )
+
+
+class Entry(NamedTuple):
+    """What retention needs to know of a version."""
+
+    id: str
+    number: int
+    step: Any
+    health: int
+    metrics: bytes
 
 
 _v = versions.c
@@ -52,7 +70,9 @@ _READABLE = _BY_ID.where(_v.name == bindparam("name"), _v.state != VersionState.
 _BY_NUMBER = _LIVE.where(_v.number == bindparam("number"))
 _LATEST = _NEWEST.limit(1)
 _LATEST_OF_STEP = _NEWEST.where(_v.step == bindparam("step")).limit(1)
-_STEPLESS = _NEWEST.with_only_columns(_v.id).where(_v.step.is_(None))
+_ENTRIES = _NEWEST.with_only_columns(*(_v[field] for field in Entry._fields))
+_STEPLESS, _STEPPED = _ENTRIES.where(_v.step.is_(None)), _ENTRIES.where(_v.step.is_not(None))
+_UNSCANNED = _RECORDS.where(_v.health == Health.UNSCANNED, _v.state == VersionState.LIVE)
 _LAST_NUMBER = select(names.c.last_number).where(names.c.name == bindparam("name"))
 _SET_LAST_NUMBER = names.update().where(names.c.name == bindparam("of"))
 _ADD_NAME = names.insert()
@@ -76,11 +96,41 @@ def find(db: Connection, ref: Ref) -> Record | None:
     return _record(db.execute(query, {"name": ref.name, "number": ref.version, "step": ref.step}).first())
 
 
+def is_live(db: Connection, version_id: str) -> bool:
+    return bool(db.scalar(select(_v.state).where(_v.id == version_id)) == VersionState.LIVE)
+
+
+def _matching(ref: Ref) -> Select[*tuple[Any, ...]]:
+    query = _LIVE if ref.version is None else _LIVE.where(_v.number == ref.version)
+    return query if ref.step is None else query.where(_v.step == ref.step)
+
+
 def matching(db: Connection, ref: Ref) -> list[Record]:
     """The live versions with the reference's number or step, or all of its name."""
-    query = _LIVE if ref.version is None else _LIVE.where(_v.number == ref.version)
-    query = query if ref.step is None else query.where(_v.step == ref.step)
-    return [Record(*row) for row in db.execute(query.order_by(_v.number), {"name": ref.name})]
+    return [Record(*row) for row in db.execute(_matching(ref).order_by(_v.number), {"name": ref.name})]
+
+
+def newest_without_nan(db: Connection, ref: Ref, but: Sequence[int]) -> Record | None:
+    query = _matching(ref).where(_v.health != Health.NAN, _v.number.not_in(but))
+    return _record(db.execute(query.order_by(_v.number.desc()).limit(1), {"name": ref.name}).first())
+
+
+def unhealthy(db: Connection, ref: Ref, after: int, limit: int) -> list[Record]:
+    query = _matching(ref).where(_v.health >= Health.NAN, _v.number > after).order_by(_v.number.desc())
+    return [Record(*row) for row in db.execute(query.limit(limit), {"name": ref.name})]
+
+
+def oldest_unscanned(db: Connection) -> Record | None:
+    return _record(db.execute(_UNSCANNED.order_by(_v.created).limit(1)).first())
+
+
+def is_unscanned(db: Connection, version_id: str) -> bool:
+    return db.execute(_UNSCANNED.where(_v.id == version_id)).first() is not None
+
+
+def in_any_state(db: Connection, name: str, after: int, limit: int) -> list[Record]:
+    query = _RECORDS.where(_v.name == name, _v.state.in_(list(VersionState)), _v.number > after)
+    return [Record(*row) for row in db.execute(query.order_by(_v.number).limit(limit))]
 
 
 def page(db: Connection, name: str, after: int, limit: int) -> list[Record]:
@@ -97,11 +147,15 @@ def states(db: Connection) -> dict[str, int]:
     return dict(db.execute(select(_v.id, _v.state)).all())
 
 
+def starts_with(name: ColumnElement[str], prefix: str) -> ColumnElement[bool]:
+    # A range, since LIKE would ignore case and treat % and _ in the prefix as wildcards.
+    return and_(name >= prefix, name < f"{prefix}\U0010ffff")
+
+
 def name_page(db: Connection, prefix: str, after: str, limit: int) -> Sequence[str]:
     name = names.c.name
     in_use = exists().where(_v.name == name, _v.state == VersionState.LIVE)
-    # A range, since LIKE would ignore case and treat % and _ in the prefix as wildcards.
-    query = select(name).where(name > after, name >= prefix, name < f"{prefix}\U0010ffff", in_use)
+    query = select(name).where(name > after, starts_with(name, prefix), in_use)
     return db.scalars(query.order_by(name).limit(limit)).all()
 
 
@@ -125,9 +179,9 @@ def add(db: Connection, record: Record) -> None:
     db.execute(_ADD, {**msgspec.structs.asdict(record), "state": VersionState.LIVE})
 
 
-def stepless(db: Connection, name: str) -> Sequence[str]:
-    """The ids of a name's live versions that have no step, newest first."""
-    return db.scalars(_STEPLESS, {"name": name}).all()
+def entries(db: Connection, name: str, *, with_step: bool) -> list[Entry]:
+    """A name's live versions of one kind, newest first."""
+    return [Entry(*row) for row in db.execute(_STEPPED if with_step else _STEPLESS, {"name": name})]
 
 
 def move(db: Connection, ids: Iterable[str], state: VersionState, expires: float) -> None:

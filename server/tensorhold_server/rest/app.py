@@ -11,9 +11,11 @@ from starlette.exceptions import HTTPException
 from tensorhold.model.errors import ConflictError, InvalidDataError, NotFoundError, UnavailableError
 from tensorhold_server.rest.calls import call_route
 from tensorhold_server.rest.data import data_routes
+from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.exchange import Workers
 from tensorhold_server.rest.gate import Gate, problem
 from tensorhold_server.rest.listings import as_json, listing_routes
+from tensorhold_server.rest.retention import retention_routes
 from tensorhold_server.store import Store
 
 
@@ -35,6 +37,8 @@ def create_app(store: Store, workers: Workers, token: str) -> FastAPI:
     app.router.routes.insert(0, call_route(store, workers))
     app.include_router(data_routes(store, workers))
     app.include_router(listing_routes(store, workers))
+    app.include_router(retention_routes(store, workers))
+    app.include_router(event_routes(store, workers))
     app.add_middleware(Gate, token=token)
 
     @app.get("/healthz")

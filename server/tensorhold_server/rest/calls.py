@@ -10,6 +10,7 @@ from starlette.routing import Route
 from tensorhold.model.errors import Error, InvalidDataError
 from tensorhold.model.meetings import Stage
 from tensorhold.model.streams import scratch
+from tensorhold.model.watching import Watch
 from tensorhold.transports import wire
 from tensorhold_server.rest.exchange import Delayed, Exchange, Threaded, Workers
 from tensorhold_server.store import Store
@@ -29,6 +30,15 @@ def call_route(store: Store, workers: Workers) -> Route:
             else Delayed(_answer(standing), signal, wire.WAIT_SECONDS)
         )
 
+    def events(watch: Watch, may_wait: bool) -> Response:
+        signal = store.next_commit(watch)
+        page = store.events(watch, may_wait)
+        return (
+            Delayed(_answer(page), signal, wire.WAIT_SECONDS)
+            if may_wait and not page.events
+            else _answer(page)
+        )
+
     def handle(call: str, exchange: Exchange) -> Response | None:
         arguments = wire.read_arguments(call, exchange.body)
         if call == "put_pack":
@@ -37,6 +47,8 @@ def call_route(store: Store, workers: Workers) -> Route:
             raise InvalidDataError(f"the body is longer than the arguments of {call}")
         if call == "wait":
             return wait(*arguments)
+        if call == "events":
+            return events(*arguments)
         if call != "read":
             return _answer(getattr(store, call)(*arguments))
         with store.read(*arguments) as reader:

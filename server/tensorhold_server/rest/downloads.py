@@ -51,7 +51,8 @@ def send(
     store: Store, name: str, query: DownloadQuery, request: Headers, head_only: bool, exchange: Exchange
 ) -> Response | None:
     ref = query.ref(name)
-    stored = StoredSource(store, store.open(ref, False))
+    opened = store.open(ref, False)
+    stored = StoredSource(store, opened)
     version = stored.version
     with store.parts.activity.on(version.id):
         source = _chosen(stored, query)
@@ -71,6 +72,8 @@ def send(
             "accept-ranges": "bytes",
             "tensorhold-version": str(version.version),
         }
+        if opened.skipped:
+            headers["tensorhold-skipped"] = ",".join(str(skipped.version) for skipped in opened.skipped)
         if lone:
             headers |= {"tensorhold-dtype": lone.dtype, "tensorhold-shape": ",".join(map(str, lone.shape))}
         if wanted:

@@ -121,6 +121,11 @@ class Threaded(Response):
         return body
 
 
+async def await_signal(signal: Future[None], seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.wrap_future(signal), seconds)
+
+
 class Delayed(Response):
     """Holds an answer back, without a thread, until a signal comes or some seconds have passed."""
 
@@ -131,6 +136,5 @@ class Delayed(Response):
         self._seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.wrap_future(self._signal), self._seconds)
+        await await_signal(self._signal, self._seconds)
         await self._answer(scope, receive, send)

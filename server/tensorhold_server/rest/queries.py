@@ -1,5 +1,6 @@
 """The query parameters of the public routes. One that is not declared is refused."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,12 @@ from tensorhold.model.versions import Ref
 
 def _parsed(parse: Callable[[str], object]) -> PlainValidator:
     return PlainValidator(lambda text: None if text is None else parse(text), json_schema_input_type=str)
+
+
+def _parse_best(text: str) -> tuple[str, str, int]:
+    if not (found := re.fullmatch(r"(.+),(min|max),(\d{1,19})", text)):
+        raise ValueError("it is like loss,min,2")
+    return found[1], found[2], int(found[3])
 
 
 Dtype = Annotated[str | None, _parsed(dtypes.parse)]
@@ -39,6 +46,7 @@ class VersionQuery(Query):
 
 
 class DownloadQuery(VersionQuery):
+    healthy: bool = Field(False, description="Take the newest such version that is intact and has no NaN.")
     key: str | None = Field(None, description="The tensor or subtree to take.")
     slice: Annotated[Any, _parsed(parse_index)] = Field(None, description="As for NumPy, such as 0:4,::2.")
     sequences: Annotated[Any, _parsed(parse_sequences)] = Field(None, description="Of a LoD tensor, as i:j.")
@@ -47,6 +55,9 @@ class DownloadQuery(VersionQuery):
         None, description="The default is dense for a lone tensor, and safetensors for a tree."
     )
     lossy: bool = Field(False, description="Go without what the format cannot hold, rather than refuse.")
+
+    def ref(self, name: str) -> Ref:
+        return Ref(name, self.version, self.step, healthy=self.healthy)
 
 
 class DeleteQuery(VersionQuery):
@@ -62,3 +73,29 @@ class NamesQuery(Query):
 class VersionsQuery(Query):
     after: int = Field(0, description="The `next` of the page before.")
     limit: int = 1000
+
+
+class KeepQuery(Query):
+    last: int | None = Field(None, description="Keep so many distinct steps, those committed last.")
+    every: int | None = Field(None, description="Keep the steps that are multiples of this.")
+    best: Annotated[Any, _parsed(_parse_best)] = Field(None, description="Such as loss,min,2.")
+
+
+class HoldQuery(VersionQuery):
+    seconds: float
+
+
+class ReleaseQuery(Query):
+    id: str = Field(description="The hold's.")
+
+
+class EventsQuery(Query):
+    name: str | None = None
+    prefix: str = Field("", description="Without a name, watch all that start with this.")
+    after: int | None = Field(
+        None, description="An event's id; Last-Event-ID overrides it. The default is now."
+    )
+    hold: float | None = Field(None, description="Hold each version for so many seconds as it is told.")
+    timeout: float | None = Field(
+        None, ge=0, le=1e6, description="End after so many seconds without a commit."
+    )

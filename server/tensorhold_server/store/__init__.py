@@ -9,16 +9,19 @@ from tensorhold_server.store.folder import locked, open_parts
 from tensorhold_server.store.listings import Listings
 from tensorhold_server.store.meetings import RankMeetings
 from tensorhold_server.store.recovery import recover
+from tensorhold_server.store.retention import Retention
+from tensorhold_server.store.scanning import scanning
+from tensorhold_server.store.watching import Watching
 
 
-class Store(RankMeetings, Listings):
+class Store(RankMeetings, Listings, Retention, Watching):
     """Any number of threads may call it."""
 
 
 @contextlib.contextmanager
 def open_store(settings: Settings) -> Iterator[Store]:
-    """Lock the data folder, recover from a crash if there was one, and collect garbage while open."""
+    """Lock the data folder, recover from a crash if there was one, and scan and collect while open."""
     with locked(settings.data), open_parts(settings) as parts:
         recover(parts)
-        with collecting(parts):
+        with collecting(parts), scanning(parts):
             yield Store(parts)

@@ -15,6 +15,7 @@ class Activity:
         self._busy: Counter[str] = Counter()
         self._claimed: set[str] = set()
         self._last_seen: dict[str, float] = {}
+        self._last_busy = 0.0
 
     @contextlib.contextmanager
     def on(self, *ids: str) -> Iterator[None]:
@@ -24,6 +25,7 @@ class Activity:
             yield
         finally:
             with self._lock:
+                self._last_busy = time.monotonic()
                 for each in ids:
                     self._last_seen[each] = time.time()
                     self._busy[each] -= 1
@@ -44,6 +46,9 @@ class Activity:
 
     def is_busy(self, subject: str) -> bool:
         return subject in self._busy
+
+    def quiet_seconds(self) -> float:
+        return 0 if self._busy else time.monotonic() - self._last_busy
 
     def last_seen(self, subject: str) -> float:
         with self._lock:

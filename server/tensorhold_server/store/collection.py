@@ -13,7 +13,7 @@ from tensorhold.model.errors import Error
 from tensorhold.model.meetings import Stage
 from tensorhold_server.catalog import holdings, meetings, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
-from tensorhold_server.store import marks
+from tensorhold_server.store import marks, retention
 from tensorhold_server.store.parts import Parts, log
 
 REMEMBER_SECONDS = 3600
@@ -29,6 +29,8 @@ def collect(parts: Parts, now: float) -> bool:
     counts = [_delete_doomed(parts)]
     marks.catch_up(parts)
     counts += [
+        retention.expire_holds(parts, now),
+        retention.enforce_rules(parts, now),
         _expire_meetings(parts, now),
         _expire_uploads(parts, now),
         _release_deleted(parts, now),

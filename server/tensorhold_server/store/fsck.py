@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sqlalchemy import Connection
+
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError, some
-from tensorhold_server.blobs import COMMITS, MANIFESTS, PACKS, TOMBSTONES
+from tensorhold_server.blobs import COMMITS, MANIFESTS, PACKS, TERMS, TOMBSTONES
 from tensorhold_server.blobs.local import sync_folder
-from tensorhold_server.catalog import holdings, versions
-from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.catalog import events, health, holdings, leases, rules, versions
+from tensorhold_server.catalog.schema import Health, VersionState
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.settings import Settings
 from tensorhold_server.store import marks
@@ -43,6 +45,14 @@ def fsck(settings: Settings, *, rebuild: bool) -> Iterator[Finding]:
 
 
 def _mend_marks(parts: Parts) -> Iterator[str]:
+    with parts.catalog.reading() as db:
+        terms = marks.current_terms(db)
+    for term_id in parts.blobs.ids(TERMS) & terms.keys():
+        try:
+            marks.read_term(parts.blobs, term_id)
+        except CorruptError as error:
+            marks.write(parts.blobs, (), (), [terms[term_id]])
+            yield f"{error}; it has been written again"
     for version_id in parts.blobs.ids(COMMITS):
         try:
             marks.read_commit(parts.blobs, version_id)
@@ -69,6 +79,8 @@ def _verify(parts: Parts) -> Iterator[str]:
         try:
             manifest = parts.manifest(record)
         except (CorruptError, InvalidDataError) as error:
+            with parts.catalog.writing() as db:
+                health.set_verdict(db, record, Health.DAMAGED, [])
             yield str(error)
             continue
         keys = []
@@ -81,7 +93,7 @@ def _verify(parts: Parts) -> Iterator[str]:
             yield f"{record.version.label} is damaged in {some(keys)}"
     with parts.catalog.writing() as db:
         for pack_id in [pack_id for pack_id, records in damage.items() if records]:
-            holdings.set_verified(db, pack_key(pack_id), None)
+            health.suspect(db, pack_key(pack_id))
 
 
 def _replace_catalog(settings: Settings) -> None:
@@ -124,3 +136,17 @@ def _fill_from_marks(parts: Parts) -> None:
             holdings.mark_stored(db, blobs, None)
             known |= blobs.keys()
         versions.move(db, deleted, VersionState.DELETED, 0)
+        _restore_terms(parts, db)
+        # Above any id of the lost log, so that a watcher with one of those learns of the gap.
+        events.start_at(db, time.time_ns() // 1000)
+
+
+def _restore_terms(parts: Parts, db: Connection) -> None:
+    """Without its rule a name keeps everything, so a damaged mark stops nothing."""
+    for term_id in parts.blobs.ids(TERMS):
+        with contextlib.suppress(CorruptError):
+            term = marks.read_term(parts.blobs, term_id)
+            if isinstance(term, leases.Lease):
+                leases.put(db, term)
+            elif (known := rules.of(db, term.name)) is None or known.serial < term.serial:
+                rules.put(db, term)

@@ -9,7 +9,7 @@ from tensorhold.model.errors import InvalidDataError, NotFoundError, NoVersionEr
 from tensorhold.model.limits import MAX_INTEGER, MAX_PAGE
 from tensorhold.model.service import NamePage, VersionPage
 from tensorhold.model.versions import Ref
-from tensorhold_server.catalog import versions
+from tensorhold_server.catalog import rules, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Part, log
@@ -42,7 +42,8 @@ class Listings(Part):
         self.parts.require_agreement()
         with self.parts.catalog.reading() as db:
             found = list(versions.name_page(db, prefix, after, limit + 1))
-        return NamePage(found[:limit], found[limit - 1] if len(found) > limit else None)
+            keeps = rules.keeps_of(db, found[:limit])
+        return NamePage(found[:limit], found[limit - 1] if len(found) > limit else None, keeps)
 
     def versions(self, name: str, after: int, limit: int) -> VersionPage:
         _check_page(limit, after)
@@ -52,7 +53,8 @@ class Listings(Part):
             found = [record.version for record in versions.page(db, name, after, limit + 1)]
             if not found and not after:
                 raise not_found(db, ref)
-        return VersionPage(found[:limit], found[limit - 1].version if len(found) > limit else None)
+            keep = rules.keep_of(db, name)
+        return VersionPage(found[:limit], found[limit - 1].version if len(found) > limit else None, keep)
 
     def delete(self, ref: Ref, everything: bool) -> list[int]:
         if everything == (ref.version is not None or ref.step is not None):
@@ -65,6 +67,9 @@ class Listings(Part):
                 raise not_found(db, ref)
             ids = [record.id for record in records]
             versions.move(db, ids, VersionState.DELETED, time.time() + parts.settings.read_grace)
-        marks.leave(parts, deleted=ids)
+            rules.stir(db, ref.name, upset=True)
+            # The name leaves the listings, where an unseen rule would lie in wait for its next user.
+            cleared = rules.change(db, ref.name, None) if everything else []
+        marks.leave(parts, deleted=ids, terms=cleared)
         log.info("deleted", name=ref.name, versions=len(records), last=records[-1].number)
         return [record.number for record in records]

@@ -1,20 +1,29 @@
-"""Marks: a blob for each commit and each deletion, from which a lost catalog can be rebuilt."""
+"""Marks: a blob for each commit, deletion, rule and hold, from which a lost catalog can be rebuilt."""
 
 from collections.abc import Iterable
+from typing import Any, cast
+
+from sqlalchemy import Connection
 
 from tensorhold.model.checksums import seal, unseal
 from tensorhold.model.errors import Error
-from tensorhold_server.blobs import COMMITS, TOMBSTONES, Blobs
-from tensorhold_server.catalog import versions
+from tensorhold_server.blobs import COMMITS, TERMS, TOMBSTONES, Blobs
+from tensorhold_server.catalog import leases, rules, versions
+from tensorhold_server.catalog.leases import Lease
+from tensorhold_server.catalog.rules import Rule
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store.parts import Parts, log
 
+Term = Rule | Lease
 
-def leave(parts: Parts, committed: Iterable[Record] = (), deleted: Iterable[str] = ()) -> None:
+
+def leave(
+    parts: Parts, committed: Iterable[Record] = (), deleted: Iterable[str] = (), terms: Iterable[Term] = ()
+) -> None:
     """Mark what the catalog has just done. That stands even if this fails, so a failure is mended later."""
     try:
-        write(parts.blobs, committed, deleted)
+        write(parts.blobs, committed, deleted, terms)
     except Error as error:
         parts.marks_missing = True
         log.error("could not write a mark", error=str(error))
@@ -26,9 +35,15 @@ def catch_up(parts: Parts) -> None:
         mend(parts)
 
 
-def write(blobs: Blobs, committed: Iterable[Record], deleted: Iterable[str]) -> None:
+def write(
+    blobs: Blobs, committed: Iterable[Record], deleted: Iterable[str], terms: Iterable[Term] = ()
+) -> None:
+    for term in terms:
+        blobs.write_bytes(f"{TERMS}/{term.id}", seal(term), essential=True)
+        if isinstance(term, Rule) and term.serial > 1:
+            remove_terms(blobs, [Rule(term.name, term.serial - 1, None).id])
     for record in committed:
-        blobs.write_bytes(f"{COMMITS}/{record.id}", seal(record), essential=True)
+        blobs.write_bytes(f"{COMMITS}/{record.id}", seal(record.as_committed), essential=True)
     for version_id in deleted:
         blobs.write_bytes(f"{TOMBSTONES}/{version_id}", b"", essential=True)
 
@@ -37,7 +52,9 @@ def mend(parts: Parts) -> None:
     """Write the marks that a crash or a failure left out."""
     parts.marks_missing = False
     try:
+        marked = parts.blobs.ids(TERMS)  # before the catalog is read, so that none of them is newer than that
         with parts.catalog.reading() as db:
+            terms = current_terms(db)
             states = versions.states(db)
             # A released version may be halfway through having its marks removed.
             holding = {version_id for version_id, state in states.items() if state != VersionState.RELEASED}
@@ -45,7 +62,8 @@ def mend(parts: Parts) -> None:
         deleted = {version_id for version_id, state in states.items() if state != VersionState.LIVE}
         # Tombstones go first, so that no deleted version is ever marked as live.
         write(parts.blobs, (), deleted - parts.blobs.ids(TOMBSTONES))
-        write(parts.blobs, filter(None, unmarked), ())
+        write(parts.blobs, filter(None, unmarked), (), [terms[it] for it in terms.keys() - marked])
+        remove_terms(parts.blobs, marked - terms.keys())
     except Error:
         parts.marks_missing = True
         raise
@@ -53,6 +71,21 @@ def mend(parts: Parts) -> None:
 
 def read_commit(blobs: Blobs, version_id: str) -> Record:
     return unseal(blobs.read_bytes(f"{COMMITS}/{version_id}"), Record, f"the mark {COMMITS}/{version_id}")
+
+
+def current_terms(db: Connection) -> dict[str, Term]:
+    terms: list[Term] = [*rules.all_rules(db), *leases.single(db)]
+    return {term.id: term for term in terms}
+
+
+def read_term(blobs: Blobs, term_id: str) -> Term:
+    key = f"{TERMS}/{term_id}"
+    term: Term = unseal(blobs.read_bytes(key), cast(Any, Term), f"the mark {key}")
+    return term
+
+
+def remove_terms(blobs: Blobs, ids: Iterable[str]) -> None:
+    blobs.delete(f"{TERMS}/{term_id}" for term_id in ids)
 
 
 def remove(blobs: Blobs, ids: list[str]) -> None:

@@ -11,7 +11,8 @@ from tensorhold.model.errors import ConflictError, DeadlineError, Error, Invalid
 from tensorhold.model.manifest import PackIndex
 from tensorhold.model.meetings import Failure, SaveTask, Seat, Stage, Standing
 from tensorhold.model.merge import merge
-from tensorhold.model.service import Upload
+from tensorhold.model.service import Search, Upload
+from tensorhold.model.versions import Draft, Ref
 from tensorhold_server.catalog import meetings
 from tensorhold_server.catalog.meetings import Meeting, SeatRow
 from tensorhold_server.store import seating
@@ -33,6 +34,14 @@ def _seated(db: Connection, nonce: str) -> tuple[SeatRow, Meeting]:
     if (row := meetings.seat(db, nonce)) is None:
         raise ConflictError("the meeting of the ranks has expired")
     return row, meetings.by_id(db, row.meeting)
+
+
+def _joint(drafts: list[Draft], version_id: str) -> Draft:
+    metrics = {name: value for draft in reversed(drafts) for name, value in draft.metrics.items()}
+    keeps = {draft.keep for draft in drafts if draft.keep}
+    if len(keeps) > 1:
+        raise InvalidDataError(f"the ranks give different rules: {', '.join(sorted(map(repr, keeps))[:3])}")
+    return msgspec.structs.replace(drafts[0], id=version_id, metrics=metrics, keep=next(iter(keeps), None))
 
 
 class RankMeetings(Uploads, Reads):
@@ -115,19 +124,32 @@ class RankMeetings(Uploads, Reads):
     def _hand_out(self, meeting: Meeting, rows: list[SeatRow], brought: list[tuple[Seat, bytes]]) -> None:
         first, upload = brought[0][0], None
         if first.ref:
-            version = self.open(first.ref, False).version
-            subject, plan, tasks = version.id, b"", [_encode(version)] * len(rows)
+            if (search := self._choose(meeting, first.ref)).found is None:
+                return
+            subject, plan, tasks = search.found.id, b"", [_encode(search)] * len(rows)
         else:
             holdings = [checked_holding(sealed) for _, sealed in brought]
             merged = merge(holdings)
-            drafts = [seat.draft for seat, _ in brought if seat.draft]
-            metrics = {name: value for draft in reversed(drafts) for name, value in draft.metrics.items()}
-            upload = self.begin(msgspec.structs.replace(drafts[0], id=meeting.id, metrics=metrics))
+            upload = self.begin(_joint([seat.draft for seat, _ in brought if seat.draft], meeting.id))
             reuse = self.offer(upload, [piece.digests for piece in merged.pieces])
             subject, plan = upload.id, _encode(Plan(merged, reuse.packs))
             tasks = [_encode(SaveTask(upload, groups)) for groups in share_out(holdings, merged, reuse)]
         if not self._start_work(meeting, rows, tasks, plan, subject=subject) and upload:
             self.abort(upload)
+
+    def _choose(self, meeting: Meeting, ref: Ref) -> Search:
+        """An unfinished search is kept as the meeting's plan, and the next rank that asks carries it on."""
+        if not ref.healthy:
+            return Search(found=self.open(ref, False).version)
+        with self.parts.catalog.reading() as db:
+            plan = meetings.plan(db, meeting.id)
+        search = self.search(ref, _decode(plan, Search) if plan else Search())
+        if search.found is None:
+            with self.parts.catalog.writing() as db:
+                if (meeting := meetings.by_id(db, meeting.id)).stage == Stage.GATHERING:
+                    meetings.set_plan(db, meeting.id, _encode(search))
+                    meetings.update(db, meeting, searched=meeting.searched + 1)
+        return search
 
     def _start_work(
         self, meeting: Meeting, rows: list[SeatRow], tasks: list[bytes], plan: bytes, **changes: Any
@@ -136,7 +158,7 @@ class RankMeetings(Uploads, Reads):
             if meetings.by_id(db, meeting.id).stage != Stage.GATHERING:
                 return False
             meetings.update(db, meeting, stage=Stage.WORKING, changed=time.time(), **changes)
-            meetings.add_plan(db, meeting.id, plan)
+            meetings.set_plan(db, meeting.id, plan)
             for row, task in zip(rows, tasks, strict=True):
                 meetings.move_seat(db, row.nonce, Stage.WORKING, task)
         return True

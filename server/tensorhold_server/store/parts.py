@@ -31,6 +31,7 @@ class Parts:
     activity: Activity = field(default_factory=Activity)
     signals: Signals = field(default_factory=Signals)
     garbage_waiting: threading.Event = field(default_factory=threading.Event)
+    scan_waiting: threading.Event = field(default_factory=threading.Event)
     displaced: SimpleQueue[str] = field(default_factory=SimpleQueue)
     """Versions that newer ones replaced. Their tombstones need not delay a save."""
     marks_missing: bool = False

@@ -10,15 +10,16 @@ from tensorhold.model.boxes import Box
 from tensorhold.model.checksums import digest
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
 from tensorhold.model.limits import CROP_BYTES, MAX_PACK_BYTES, SMALL_BYTES, check_limit
-from tensorhold.model.service import Cropped, Opened, Ranges, Service
+from tensorhold.model.service import Cropped, Opened, Ranges, Search, Service, open_healthy
 from tensorhold.model.source import Want
 from tensorhold.model.streams import scratch
 from tensorhold.model.versions import Ref
 from tensorhold.transfer.download import StoredSource
-from tensorhold_server.catalog import holdings, versions
+from tensorhold_server.catalog import health, holdings, versions
 from tensorhold_server.store.listings import not_found
 from tensorhold_server.store.packs import RangeReader
 from tensorhold_server.store.parts import Part, log, pack_key
+from tensorhold_server.store.searching import search_on
 
 _RECLAIMED = "the version was deleted and has been reclaimed"
 
@@ -28,6 +29,8 @@ class Reads(Part):
     """The ranks of a load all crop the same version, whose manifest is then decoded once."""
 
     def open(self, ref: Ref, with_small_packs: bool) -> Opened:
+        if ref.healthy:
+            return open_healthy(cast(Service, self), ref, with_small_packs)
         parts = self.parts
         with parts.catalog.reading() as db:
             record = versions.find(db, ref)
@@ -45,6 +48,9 @@ class Reads(Part):
                         with contextlib.suppress(NotFoundError, CorruptError):  # `read` will say more
                             opened.packs[index.id] = parts.blobs.read_bytes(pack_key(index.id))
         return opened
+
+    def search(self, ref: Ref, search: Search) -> Search:
+        return search_on(self.parts, ref, search)
 
     @contextlib.contextmanager
     def read(self, version_id: str, pack_id: str, ranges: Ranges) -> Iterator[RangeReader]:
@@ -87,7 +93,8 @@ class Reads(Part):
         key = self._readable(version_id, pack_id)
         log.error("a reader found a damaged pack", pack=pack_id)
         with self.parts.catalog.writing() as db:
-            holdings.set_verified(db, key, None)
+            health.suspect(db, key)
+        self.parts.scan_waiting.set()
 
     def _readable(self, version_id: str, pack_id: str) -> str:
         with self.parts.catalog.reading() as db:

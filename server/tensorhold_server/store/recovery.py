@@ -1,10 +1,11 @@
 """What a store does at start, before it serves."""
 
+import contextlib
 import time
 
-from tensorhold.model.errors import NoSpaceError, NotFoundError
-from tensorhold_server.blobs import COMMITS, TOMBSTONES
-from tensorhold_server.catalog import meetings, uploads, versions
+from tensorhold.model.errors import CorruptError, NoSpaceError, NotFoundError
+from tensorhold_server.blobs import COMMITS, TERMS, TOMBSTONES
+from tensorhold_server.catalog import meetings, rules, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Parts, log
@@ -35,6 +36,14 @@ def find_disagreement(parts: Parts) -> str | None:
         states = versions.states(db)
         live = {version_id for version_id, state in states.items() if state == VersionState.LIVE}
         unmarked = [versions.by_id(db, version_id) for version_id in live - committed]
+        # An older rule may delete what the newer one keeps.
+        for term_id in parts.blobs.ids(TERMS) - marks.current_terms(db).keys():
+            with contextlib.suppress(CorruptError):
+                term = marks.read_term(parts.blobs, term_id)
+                if isinstance(term, rules.Rule):
+                    known = rules.of(db, term.name)
+                    if known is None or known.serial < term.serial:
+                        return f"storage has a rule for {term.name!r} that the catalog does not know"
     if unknown := committed - states.keys():
         return f"storage has {len(unknown):,} versions that the catalog does not know"
     if revived := live & deleted:

@@ -12,7 +12,7 @@ from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundErro
 from tensorhold.model.manifest import PackIndex, to_column
 from tensorhold.model.service import NEW, SCATTERED, Reuse, Upload
 from tensorhold.model.versions import Ref
-from tensorhold_server.catalog import holdings, uploads, versions
+from tensorhold_server.catalog import health, holdings, uploads, versions
 from tensorhold_server.store.packs import damaged_records
 from tensorhold_server.store.parts import Parts, log, pack_key
 
@@ -75,6 +75,8 @@ def _is_intact(parts: Parts, index: PackIndex, verified: float | None) -> bool:
                 return True
     if damaged_records(parts.blobs, index):
         log.error("found a damaged pack", pack=index.id)
+        with parts.catalog.writing() as db:
+            health.suspect(db, pack_key(index.id))
         return False
     with parts.catalog.writing() as db:
         holdings.set_verified(db, pack_key(index.id), time.time())

@@ -26,7 +26,7 @@ def _purpose(seat: Seat) -> tuple[str, str]:
         chosen = {
             field: value
             for field, value in msgspec.structs.asdict(seat.ref).items()
-            if value not in (None, "")
+            if value not in (None, "") and value is not False
         }
         name, what = chosen.pop("name"), f"a load{f' with {chosen}' * bool(chosen)}"
     return (
@@ -110,7 +110,9 @@ def standing(db: Connection, row: SeatRow, meeting: Meeting) -> Standing:
     if meeting.stage > Stage.WORKING:
         over = meeting.stage == Stage.FAILING and _notice_is_over(meeting)
         return Standing(Stage.FAILED if over else Stage(meeting.stage), message=meeting.outcome or b"")
-    progress = meeting.joined + meeting.delivered + holdings.count(db, meeting.subject or "")
+    progress = (
+        meeting.joined + meeting.searched + meeting.delivered + holdings.count(db, meeting.subject or "")
+    )
     return Standing(
         Stage(row.stage), progress, meetings.message(db, row.nonce) if row.stage == Stage.WORKING else b""
     )

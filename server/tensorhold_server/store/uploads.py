@@ -17,15 +17,14 @@ from tensorhold.model.service import Receipt, Reuse, Upload, changed_while_sent
 from tensorhold.model.streams import Chunk, Reader
 from tensorhold.model.versions import Draft, Version, fresh_id
 from tensorhold_server.blobs import MANIFESTS
-from tensorhold_server.catalog import holdings, uploads, versions
-from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.catalog import events, holdings, rules, uploads, versions
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store import marks
 from tensorhold_server.store.packs import write_pack
 from tensorhold_server.store.parts import Part, log, pack_key
+from tensorhold_server.store.retention import displace_stepless
 from tensorhold_server.store.reuse import find_reusable
-
-STEPLESS_KEPT = 3
+from tensorhold_server.store.watching import announce
 
 
 def _checked(sealed_manifest: bytes) -> Manifest:
@@ -118,6 +117,7 @@ class Uploads(Part):
         """`fresh` has the blobs that are durable, but not yet known to be, with their fingerprints."""
         parts = self.parts
         displaced: Sequence[str] = ()
+        new_rule: Sequence[rules.Rule] = ()
         with parts.catalog.writing() as db:
             now = time.time()
             if record := versions.by_id(db, upload.version_id):
@@ -140,10 +140,14 @@ class Uploads(Part):
                     holder=upload.id,
                 )
                 versions.add(db, record)
+                events.add(db, record)
+                if draft.keep:
+                    new_rule = rules.change(db, draft.name, draft.keep)
                 if draft.step is None:
-                    displaced = versions.stepless(db, draft.name)[STEPLESS_KEPT:]
-                    versions.move(db, displaced, VersionState.DELETED, now + parts.settings.read_grace)
-        marks.leave(parts, [record])
+                    displaced = displace_stepless(parts, db, draft.name, now)
+        marks.leave(parts, [record], terms=new_rule)
+        announce(parts, record.name)
+        parts.scan_waiting.set()
         for version_id in displaced:
             parts.displaced.put(version_id)
         log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)

@@ -1,12 +1,16 @@
 """The client of one server."""
 
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from types import EllipsisType
 from typing import Any, Self
 
 import msgspec
 
+from tensorhold.client.base import SCHEME, bare_name
+from tensorhold.client.retention import RetentionCalls
 from tensorhold.formats.paddle_options import PaddleLoad, PaddleSave, add_name_table
 from tensorhold.frameworks.live import live_source
 from tensorhold.frameworks.world import find_world
@@ -16,7 +20,8 @@ from tensorhold.model.limits import MAX_PAGE
 from tensorhold.model.meetings import Meetings
 from tensorhold.model.per_rank import PerRank, RankChoices, tree_of_rank
 from tensorhold.model.service import Opened
-from tensorhold.model.versions import Draft, Info, Ref, Version, whole_number
+from tensorhold.model.versions import Draft, Info, Keep, Ref, Version, checked_rule, faults_of, whole_number
+from tensorhold.model.watching import Event, Hold, Watch, hold_seconds
 from tensorhold.transfer import background
 from tensorhold.transfer.download import StoredSource
 from tensorhold.transfer.into import Settle
@@ -25,35 +30,23 @@ from tensorhold.transfer.reading import read_version
 from tensorhold.transfer.restore import LoadOptions
 from tensorhold.transfer.saving import Save
 from tensorhold.transports.connections import Pool
+from tensorhold.transports.following import follow
 from tensorhold.transports.http import HttpService
 from tensorhold.transports.retry import RetryingService
 
-SCHEME = "th://"
-DEFAULT_URL = "http://127.0.0.1:7470"
-DEFAULT_TIMEOUT = 120.0
-DEFAULT_RANK_TIMEOUT = 600.0
-_FIRST_CONTACT_SECONDS = 2.0
-"""A server that was never reached is more likely absent than restarting, so the default gives up early."""
+__all__ = ["MAX_PAGE", "SCHEME", "Client", "Loaded"]
 
 
-class Loaded(Version, frozen=True):
+class Loaded(Version, frozen=True, kw_only=True):
     """The version that `load(into=...)` read."""
 
     skipped: dict[str, str]
     """With `strict=False`, each key that was left alone, and why."""
+    skipped_versions: list[Version] = msgspec.field(default_factory=list)
+    """With `healthy=True`, the newer versions that were passed over: the newest hundred, newest first."""
 
 
-def _bare(name: str) -> str:
-    return name.removeprefix(SCHEME) if isinstance(name, str) else name
-
-
-def _checked_timeout(timeout: float | None) -> float | None:
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
-        raise InvalidDataError(f"timeout is a number of seconds above 0 and up to a million, not {timeout!r}")
-    return timeout
-
-
-class Client:
+class Client(RetentionCalls):
     """Saves to and loads from one server. Threads may share it, and a forked child may use it.
 
     Args:
@@ -63,20 +56,6 @@ class Client:
         connections: How many packs travel at once.
     """
 
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        token: str | None = None,
-        timeout: float | None = None,
-        connections: int | None = None,
-    ) -> None:
-        url = url or os.environ.get("TENSORHOLD_URL") or DEFAULT_URL
-        token = token or os.environ.get("TENSORHOLD_TOKEN", "")
-        self._pool = Pool(url.strip(), token.strip() or None)
-        self._timeout = _checked_timeout(timeout)
-        self._connections = whole_number("connections", connections, 1) or min(max(os.cpu_count() or 4, 4), 8)
-
     def save(
         self,
         state: Any,
@@ -84,6 +63,7 @@ class Client:
         *,
         step: int | None = None,
         metrics: Mapping[str, Any] | None = None,
+        keep: Keep | None = None,
         distributed: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -96,8 +76,9 @@ class Client:
         Returns once the version is durable. Until then no reader sees any of it.
 
         Args:
-            step: Versions with a step stay until they are deleted. Of those without, the last three stay.
+            step: Versions with a step stay until a rule or a user deletes them. Of the others, three stay.
             metrics: Numbers to list with the version, such as `{"loss": 2.1}`.
+            keep: A rule, which replaces the name's with the commit, and stays for later saves.
             distributed: Save as one of the job's ranks, all of which make this call, and get one version.
             rank: With `world_size`, the same without a framework or a launcher to ask.
             allow_pickle: Pickle whatever is not plain data, rather than refuse it.
@@ -107,6 +88,7 @@ class Client:
             name,
             step=step,
             metrics=metrics,
+            keep=keep,
             distributed=distributed,
             rank=rank,
             world_size=world_size,
@@ -133,6 +115,7 @@ class Client:
         *,
         step: int | None = None,
         metrics: Mapping[str, Any] | None = None,
+        keep: Keep | None = None,
         distributed: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -142,7 +125,7 @@ class Client:
         """The first half of `save`, for those who make the `Source` or commit it in a way of their own."""
         PaddleSave.of(paddle_options, "save")
         draft, world = (
-            Draft(_bare(name), step, {} if metrics is None else metrics),
+            Draft(bare_name(name), step, {} if metrics is None else metrics, keep=keep),
             find_world(distributed, rank, world_size),
         )
         return Save(
@@ -155,6 +138,7 @@ class Client:
         *,
         version: int | None = None,
         step: int | None = None,
+        healthy: bool = False,
         keys: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] | None = None,
         framework: str | None = None,
@@ -174,6 +158,7 @@ class Client:
         """Give back what was saved: the latest version, or the one with this `version` or `step`.
 
         Args:
+            healthy: Take the newest such version that is intact and has no NaN, and warn of those skipped.
             keys: Load only these keys, subtrees or globs.
             exclude: Leave these out.
             framework: "numpy", "torch" or "paddle". The default is the one that each tensor came from.
@@ -197,7 +182,7 @@ class Client:
             RankChoices(per_rank),
         )
 
-        def read(opened: Opened, settle: Settle | None) -> Any:
+        def read(opened: Opened, settle: Settle | None) -> tuple[Opened, Any]:
             source = StoredSource(service, opened, self._connections, remote=True)
             if world:
                 own_keys = into is None and keys is None
@@ -206,12 +191,17 @@ class Client:
                 )
             if paddle.keep_name_table and into is None:
                 add_name_table(source)
-            outcome = deliver(source, options, into, strict, settle)
-            return (
-                outcome if into is None else Loaded(**msgspec.structs.asdict(source.version), skipped=outcome)
-            )
+            return opened, deliver(source, options, into, strict, settle)
 
-        return read_version(service, Ref(_bare(name), version, step), world, self._patience(timeout), read)
+        ref = Ref(bare_name(name), version, step, healthy=bool(healthy))
+        opened, outcome = read_version(service, ref, world, self._patience(timeout), read)
+        if opened.skipped:
+            warnings.warn(f"loaded {opened.version.label}, since {faults_of(opened.skipped)}", stacklevel=2)
+        if into is None:
+            return outcome
+        return Loaded(
+            **msgspec.structs.asdict(opened.version), skipped=outcome, skipped_versions=opened.skipped
+        )
 
     def resume(self, name: str, *, into: Any, **options: Any) -> Loaded | None:
         """`load` into this state, or None if the name has no version yet. All else that is amiss raises."""
@@ -225,19 +215,19 @@ class Client:
 
     def info(self, name: str, *, version: int | None = None, step: int | None = None) -> Info:
         """Describe a version and its tensors without reading them."""
-        opened = self._service().open(Ref(_bare(name), version, step), False)
+        opened = self._service().open(Ref(bare_name(name), version, step), False)
         return Info.of(opened.version, opened.manifest())
 
     def names(self, prefix: str = "") -> list[str]:
         """The names that start with `prefix` and have a version, sorted."""
-        pages = [self._service().names(_bare(prefix), "", MAX_PAGE)]
+        pages = [self._service().names(bare_name(prefix), "", MAX_PAGE)]
         while (after := pages[-1].next) is not None:
-            pages.append(self._service().names(_bare(prefix), after, MAX_PAGE))
+            pages.append(self._service().names(bare_name(prefix), after, MAX_PAGE))
         return [name for page in pages for name in page.names]
 
     def versions(self, name: str) -> list[Version]:
         """The versions of a name, oldest first."""
-        bare = Ref(_bare(name)).name
+        bare = Ref(bare_name(name)).name
         pages = [self._service().versions(bare, 0, MAX_PAGE)]
         while (after := pages[-1].next) is not None:
             pages.append(self._service().versions(bare, after, MAX_PAGE))
@@ -247,33 +237,4 @@ class Client:
         self, name: str, *, version: int | None = None, step: int | None = None, all: bool = False
     ) -> list[int]:
         """Delete one version, those with a step, or all of a name. Returns their numbers."""
-        return self._service().delete(Ref(_bare(name), version, step), all)
-
-    def close(self) -> None:
-        """Close the idle connections. The client can still be used."""
-        self._pool.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"Client({self._pool.url!r})"
-
-    def _patience(self, timeout: float | None) -> float:
-        return timeout or self._timeout or DEFAULT_RANK_TIMEOUT
-
-    def _service(self, timeout: float | None = None) -> Meetings:
-        chosen = _checked_timeout(timeout) or self._timeout
-        total = chosen or DEFAULT_TIMEOUT
-        # Half, so that a connection that died silently leaves time to try another.
-        stall = total / 2
-
-        def patience(failure: Exception) -> float:
-            if chosen is None and not self._pool.has_connected:
-                return _FIRST_CONTACT_SECONDS
-            return total - stall if isinstance(failure, DeadlineError) else total
-
-        return RetryingService(HttpService(self._pool, stall), patience)
+        return self._service().delete(Ref(bare_name(name), version, step), all)

@@ -1,0 +1,1 @@
+"""Looking at the elements of stored tensors."""

@@ -1,0 +1,112 @@
+"""Whether a version has NaN or is damaged. What is found is kept with the pack, for all that share it."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorhold.model.errors import CorruptError, InvalidDataError
+from tensorhold.model.manifest import PackUse, from_column
+from tensorhold.model.parallel import run_all
+from tensorhold_server.analysis.nans import has_nan, kind_of
+from tensorhold_server.catalog import health
+from tensorhold_server.catalog.schema import Health
+from tensorhold_server.catalog.versions import Record
+from tensorhold_server.store.blocks import checked_blocks
+from tensorhold_server.store.parts import Parts, log, pack_key
+
+_UNKNOWN, _CLEAN, _NAN = range(3)
+"""A pack's findings have one of these for each record, for each kind of float that it was read as."""
+_KEYS_KEPT = 10
+_KEY_CHARACTERS = 1000
+
+
+class _Result(NamedTuple):
+    key: str
+    damaged: list[int]
+    with_nan: list[int]
+    """Both are tensors."""
+    findings: dict[str, bytes] | None
+    """If there are new ones."""
+
+
+class Examination:
+    """In the background, with a `pace`, it reads only what has no findings. Otherwise it reads all."""
+
+    def __init__(self, parts: Parts, record: Record, pace: Callable[[], None] | None = None) -> None:
+        self._parts = parts
+        self._record = record
+        self._pace = pace
+        self.packs: list[PackUse] = []
+        self.verdict: Health | None = None
+        try:
+            self._manifest = parts.manifest(record)
+            self.packs = self._manifest.packs
+        except (CorruptError, InvalidDataError):
+            self._conclude([], Health.DAMAGED, [])
+
+    def read(self, first: int, count: int) -> None:
+        """Read some packs at once. The first fault, or else the last pack, brings the verdict."""
+        results = run_all(self._read_pack, self.packs[first : first + count], count)
+        if damaged := [tensor for result in results for tensor in result.damaged]:
+            self._conclude(results, Health.DAMAGED, damaged)
+        elif with_nan := [tensor for result in results for tensor in result.with_nan]:
+            self._conclude(results, Health.NAN, with_nan)
+        else:
+            self._conclude(results, Health.HEALTHY if first + count >= len(self.packs) else None, [])
+
+    @cached_property
+    def _kinds(self) -> np.ndarray:
+        return np.array([kind_of(spec.dtype) for spec in self._manifest.specs])
+
+    def _read_pack(self, use: PackUse) -> _Result:
+        key, count = pack_key(use.index.id), len(use.index.layout.sizes)
+        with self._parts.catalog.reading() as db:
+            known = health.findings(db, key)
+        kinds = self._kinds[from_column(self._manifest.spec_column)[use.tensors]]
+        found: dict[str, bytearray] = {}
+        untested: dict[int, list[str]] = {}
+        for kind, record in zip(kinds.tolist(), use.records.tolist(), strict=True):
+            if kind not in found:
+                found[kind] = bytearray(known.get(kind, bytes(count)))
+            if found[kind][record] == _UNKNOWN:
+                found[kind][record] = _CLEAN
+                untested.setdefault(record, []).append(kind)
+        wanted = np.array(list(untested), np.int64) if self._pace else use.records
+        damaged = set()
+        for record, block in checked_blocks(self._parts.blobs, use.index, wanted, self._pace):
+            if block is None:
+                damaged.add(record)
+                continue
+            for kind in untested.get(record, ()):
+                if has_nan(kind, block):
+                    found[kind][record] = _NAN
+        with_nan = np.zeros(len(kinds), bool)
+        for kind, column in found.items():
+            with_nan |= (kinds == kind) & (np.frombuffer(column, np.uint8)[use.records] == _NAN)
+        return _Result(
+            key,
+            use.tensors[np.isin(use.records, list(damaged))].tolist(),
+            use.tensors[with_nan].tolist(),
+            known | {kind: bytes(column) for kind, column in found.items()} if untested else None,
+        )
+
+    def _conclude(self, results: Sequence[_Result], verdict: Health | None, faulty: list[int]) -> None:
+        record, self.verdict = self._record, verdict
+        is_news = verdict not in (None, record.health)
+        if not (is_news or any(result.findings or result.damaged for result in results)):
+            return
+        keys = (
+            [key[:_KEY_CHARACTERS] for key in self._manifest.keys_of(faulty)[:_KEYS_KEPT]] if faulty else []
+        )
+        with self._parts.catalog.writing() as db:
+            for result in results:
+                if result.damaged:
+                    health.suspect(db, result.key)
+                elif result.findings:
+                    health.set_findings(db, result.key, result.findings)
+            if verdict is not None:
+                health.set_verdict(db, record, verdict, keys)
+        if is_news and verdict in (Health.NAN, Health.DAMAGED):
+            log.warning("unhealthy", name=record.name, version=record.number, why=verdict.name, keys=keys)

@@ -1,0 +1,120 @@
+"""Rules and holds: setting them, and deleting what they do not keep."""
+
+import time
+from collections.abc import Sequence
+
+from sqlalchemy import Connection
+
+from tensorhold.model.names import check_name
+from tensorhold.model.versions import Keep, Ref, fresh_id
+from tensorhold.model.watching import Hold, hold_seconds
+from tensorhold_server.catalog import leases, rules, versions
+from tensorhold_server.catalog.leases import Lease
+from tensorhold_server.catalog.schema import VersionState
+from tensorhold_server.catalog.versions import Entry, Record
+from tensorhold_server.store import marks, policy
+from tensorhold_server.store.listings import not_found
+from tensorhold_server.store.parts import Part, Parts, log
+
+_NAMES_AT_ONCE = 50
+_BATCH = 500
+
+
+class Retention(Part):
+    def rule(self, name: str) -> Keep | None:
+        check_name(name)
+        self.parts.require_agreement()
+        with self.parts.catalog.reading() as db:
+            return rules.keep_of(db, name)
+
+    def set_rule(self, name: str, keep: Keep | None) -> None:
+        check_name(name)
+        self.parts.require_agreement()
+        with self.parts.catalog.writing() as db:
+            changed = rules.change(db, name, keep)
+        marks.leave(self.parts, terms=changed)
+        self.parts.garbage_waiting.set()
+
+    def hold(self, ref: Ref, seconds: float) -> Hold:
+        self.parts.require_agreement()
+        with self.parts.catalog.writing() as db:
+            if (record := versions.find(db, ref)) is None or not versions.is_live(db, record.id):
+                raise not_found(db, ref)
+            lease = lease_on(db, record, hold_seconds(seconds))
+        marks.leave(self.parts, terms=[lease])
+        return lease.hold
+
+    def release(self, name: str, hold_id: str) -> None:
+        self.parts.require_agreement()
+        with self.parts.catalog.writing() as db:
+            lease = leases.by_id(db, hold_id)
+            if lease and lease.name == name:  # the collector does the rest, as for any that has run out
+                leases.put(db, Lease(lease.id, name, lease.number, lease.onward, 0))
+        self.parts.garbage_waiting.set()
+
+
+def lease_on(db: Connection, record: Record, seconds: float) -> Lease:
+    leases.put(db, lease := Lease(fresh_id(), record.name, record.number, 0, time.time() + seconds))
+    return lease
+
+
+def displace_stepless(parts: Parts, db: Connection, name: str, now: float) -> list[str]:
+    """Returns the ids of the versions that it deleted, which need tombstones."""
+    surplus = policy.surplus_without_step(versions.entries(db, name, with_step=False))
+    return _delete(parts, db, _unheld(db, name, surplus, now), now)
+
+
+def expire_holds(parts: Parts, now: float) -> int:
+    with parts.catalog.reading() as db:
+        if not leases.due(db, now, 1):
+            return 0
+    deleted: list[str] = []
+    with parts.catalog.writing() as db:
+        due = leases.due(db, now, _BATCH)
+        for lease in due:
+            leases.remove(db, lease.name, lease.id)
+        for name in {lease.name for lease in due}:
+            rules.stir(db, name)
+            deleted += displace_stepless(parts, db, name, now)
+    marks.leave(parts, deleted=deleted)
+    marks.remove_terms(parts.blobs, [lease.id for lease in due if not lease.onward])
+    return len(due)
+
+
+def enforce_rules(parts: Parts, now: float) -> bool:
+    """Apply the rules of some names on which something has changed. Returns whether there is more to do."""
+    with parts.catalog.reading() as db:
+        due = rules.due(db, _NAMES_AT_ONCE)
+    unfinished = [_enforce(parts, each, now) for each in due]
+    return any(unfinished) or len(due) == _NAMES_AT_ONCE
+
+
+def _enforce(parts: Parts, due: rules.Due, now: float) -> bool:
+    # A name may have 100,000 versions, so saves must not have to wait for the choice.
+    with parts.catalog.reading(at_one_moment=True) as db:
+        keep = rules.keep_of(db, due.name)
+        surplus = policy.surplus_by_rule(versions.entries(db, due.name, with_step=True), keep) if keep else []
+    with parts.catalog.writing() as db:
+        if rules.is_upset_since(db, due):
+            return True
+        surplus = _unheld(db, due.name, surplus, now)
+        deleted = _delete(parts, db, surplus[-_BATCH:], now)
+        if len(surplus) <= _BATCH:
+            rules.settle(db, due)
+    if deleted:
+        marks.leave(parts, deleted=deleted)
+        log.info("rotated out", name=due.name, versions=[it.number for it in surplus[-_BATCH:]], rule=keep)
+    return len(surplus) > _BATCH
+
+
+def _unheld(db: Connection, name: str, entries: list[Entry], now: float) -> list[Entry]:
+    if not entries:
+        return []
+    is_held = leases.covering(db, name, now)
+    return [entry for entry in entries if not is_held(entry.number)]
+
+
+def _delete(parts: Parts, db: Connection, entries: Sequence[Entry], now: float) -> list[str]:
+    ids = [entry.id for entry in entries]
+    versions.move(db, ids, VersionState.DELETED, now + parts.settings.read_grace)
+    return ids

@@ -1,0 +1,95 @@
+"""The background scan: each version once, oldest first, giving way to transfers."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tensorhold.model.errors import Error
+from tensorhold_server.catalog import versions
+from tensorhold_server.catalog.versions import Record
+from tensorhold_server.store.examination import Examination
+from tensorhold_server.store.parts import Parts, log
+
+_QUIET_SECONDS = 0.1
+"""A transfer is over when nothing has moved for this long."""
+_PAUSE_SECONDS = 2.0
+_YIELD_SECONDS = 5
+_OVERDUE_SECONDS = 600
+"""Under traffic a version waits, then gets a twentieth of the time, and when overdue, half of it."""
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Pacer:
+    def __init__(self, parts: Parts, stopping: threading.Event) -> None:
+        self._activity = parts.activity
+        self._stopping = stopping
+        self._working_since = time.monotonic()
+
+    def give_way(self, record: Record) -> None:
+        """Returns when the store is quiet, or the scan has rested in proportion to the work that it did."""
+        began, age = time.monotonic(), max(time.time() - record.created, 0)
+        worked = min(began - self._working_since, _QUIET_SECONDS)
+        until = began + max(_YIELD_SECONDS - age, worked * (19 if age < _OVERDUE_SECONDS else 1))
+        while not self._stopping.is_set():
+            wait = min(_QUIET_SECONDS - self._activity.quiet_seconds(), until - time.monotonic())
+            if wait <= 0:
+                self._working_since = time.monotonic()
+                return
+            self._stopping.wait(wait)
+        raise _Stopped
+
+
+def scan_next(parts: Parts, give_way: Callable[[Record], None]) -> bool:
+    """Scan the oldest version that needs it. Returns whether there was one."""
+    with parts.catalog.reading() as db:
+        record = None if parts.disagreement else versions.oldest_unscanned(db)
+    if record is None:
+        return False
+
+    def still_wanted() -> bool:
+        give_way(record)
+        with parts.catalog.reading() as db:
+            return versions.is_unscanned(db, record.id)
+
+    if still_wanted():
+        examination, position = Examination(parts, record, lambda: give_way(record)), 0
+        while examination.verdict is None and (not position or still_wanted()):
+            examination.read(position, 1)
+            position += 1
+    return True
+
+
+@contextlib.contextmanager
+def scanning(parts: Parts) -> Iterator[None]:
+    stopping = threading.Event()
+    pacer = Pacer(parts, stopping)
+
+    def run() -> None:
+        while not stopping.is_set():
+            parts.scan_waiting.clear()
+            try:
+                if scan_next(parts, pacer.give_way):
+                    while scan_next(parts, pacer.give_way):
+                        pass
+                    parts.garbage_waiting.set()
+            except _Stopped:
+                return
+            except Exception as error:
+                trace = not isinstance(error, Error)
+                log.error("the scan failed, and will be tried again", error=str(error), exc_info=trace)
+                stopping.wait(_PAUSE_SECONDS)
+            if not stopping.is_set():
+                parts.scan_waiting.wait(_PAUSE_SECONDS)
+
+    thread = threading.Thread(target=run, name="scanner")
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        parts.scan_waiting.set()
+        thread.join()
