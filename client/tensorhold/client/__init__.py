@@ -1,11 +1,9 @@
 """The client of one server."""
 
-import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from types import EllipsisType
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -14,14 +12,12 @@ from tensorhold.client.retention import RetentionCalls
 from tensorhold.formats.paddle_options import PaddleLoad, PaddleSave, add_name_table
 from tensorhold.frameworks.live import live_source
 from tensorhold.frameworks.world import find_world
-from tensorhold.model.errors import DeadlineError, InvalidDataError, NoVersionError
+from tensorhold.model.errors import InvalidDataError, NoVersionError
 from tensorhold.model.keys import Selection
 from tensorhold.model.limits import MAX_PAGE
-from tensorhold.model.meetings import Meetings
 from tensorhold.model.per_rank import PerRank, RankChoices, tree_of_rank
 from tensorhold.model.service import Opened
-from tensorhold.model.versions import Draft, Info, Keep, Ref, Version, checked_rule, faults_of, whole_number
-from tensorhold.model.watching import Event, Hold, Watch, hold_seconds
+from tensorhold.model.versions import Draft, Info, Keep, Ref, Version, faults_of
 from tensorhold.transfer import background
 from tensorhold.transfer.download import StoredSource
 from tensorhold.transfer.into import Settle
@@ -29,10 +25,6 @@ from tensorhold.transfer.loading import deliver
 from tensorhold.transfer.reading import read_version
 from tensorhold.transfer.restore import LoadOptions
 from tensorhold.transfer.saving import Save
-from tensorhold.transports.connections import Pool
-from tensorhold.transports.following import follow
-from tensorhold.transports.http import HttpService
-from tensorhold.transports.retry import RetryingService
 
 __all__ = ["MAX_PAGE", "SCHEME", "Client", "Loaded"]
 

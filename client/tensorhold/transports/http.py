@@ -40,7 +40,11 @@ class HttpService(RemoteService):
             arguments, data, size = arguments[:-1], arguments[-1], arguments[-2].size
         with self._request(name, arguments, data, size) as response:
             try:
-                return msgspec.msgpack.decode(response.read(), type=wire.CALLS[name].result)
+                if not (answer := response.read()) and response.getheader("content-length") is None:
+                    raise http.client.IncompleteRead(
+                        b""
+                    )  # http.client takes a head that is cut off for whole
+                return msgspec.msgpack.decode(answer, type=wire.CALLS[name].result)
             except _NETWORK_ERRORS as error:
                 raise self.explain(error, name) from error
             except msgspec.DecodeError as error:

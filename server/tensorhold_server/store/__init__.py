@@ -10,7 +10,7 @@ from tensorhold_server.store.listings import Listings
 from tensorhold_server.store.meetings import RankMeetings
 from tensorhold_server.store.recovery import recover
 from tensorhold_server.store.retention import Retention
-from tensorhold_server.store.scanning import scanning
+from tensorhold_server.store.scanning import scanner
 from tensorhold_server.store.watching import Watching
 
 
@@ -23,5 +23,5 @@ def open_store(settings: Settings) -> Iterator[Store]:
     """Lock the data folder, recover from a crash if there was one, and scan and collect while open."""
     with locked(settings.data), open_parts(settings) as parts:
         recover(parts)
-        with collecting(parts), scanning(parts):
+        with collecting(parts), scanner(parts):
             yield Store(parts)

@@ -64,7 +64,7 @@ def scan_next(parts: Parts, give_way: Callable[[Record], None]) -> bool:
 
 
 @contextlib.contextmanager
-def scanning(parts: Parts) -> Iterator[None]:
+def scanner(parts: Parts) -> Iterator[None]:
     stopping = threading.Event()
     pacer = Pacer(parts, stopping)
 

@@ -1,0 +1,53 @@
+"""A store whose scan and collection run only when a test says so."""
+
+import contextlib
+import time
+
+import numpy as np
+
+from tensorhold.frameworks.live import live_source
+from tensorhold.model.versions import Draft, Ref
+from tensorhold.transfer.upload import upload
+from tensorhold_server.settings import Settings
+from tensorhold_server.store import Store, collection
+from tensorhold_server.store.folder import open_parts
+from tensorhold_server.store.recovery import recover
+from tensorhold_server.store.scanning import scan_next
+
+GOOD, BAD = {"w": np.ones(2)}, {"w": np.array([1, np.nan])}
+
+
+@contextlib.contextmanager
+def still_store(folder):
+    with open_parts(Settings(folder)) as parts:
+        recover(parts)
+        yield Store(parts)
+
+
+def save(store, step=None, state=GOOD, keep=None, name="run", **metrics):
+    return upload(live_source(state), store, Draft(name, step, metrics, keep=keep), 2)
+
+
+def scan(store):
+    while scan_next(store.parts, lambda _: None):
+        pass
+
+
+def collect(store, later=0):
+    while collection.collect(store.parts, time.time() + later):
+        pass
+
+
+def listed(store, field="step"):
+    return [getattr(version, field) for version in store.versions("run", 0, 10_000).versions]
+
+
+def settled(store, field="step", later=0):
+    scan(store)
+    collect(store, later)
+    return listed(store, field)
+
+
+def pack_of(store, version):
+    manifest = store.open(Ref(version.name, version.version), False).manifest()
+    return store.parts.settings.data / "packs" / manifest.packs[-1].index.id
