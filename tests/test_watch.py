@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,7 @@ from tensorhold_server.catalog import events
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.fsck import fsck
 from tests.retaining import collect, save, settled, still_store
+from tests.servers import eventually
 
 DAY = 86400
 
@@ -149,3 +151,16 @@ def test_events_by_curl(server, client, name):
     assert server.ask("/v1/events?after=99999999999")[0] == 410
     for wrong in ("name=a&prefix=b", "name=a//b", "hold=-1", "after=-1", "since=1"):
         assert server.ask(f"/v1/events?{wrong}")[0] == 400
+
+
+def test_a_stream_that_was_left_holds_nothing_more(server, client, name):
+    client.keep(name, Keep(last=1))
+    with server.connect() as stream:
+        stream.sendall(server.head("GET", f"/v1/events?prefix={name}&hold=600"))
+        read_until(stream, b"id: ")
+        stream.shutdown(socket.SHUT_WR)
+        while stream.recv(65536):
+            pass
+    for step in range(3):
+        client.save(0, name, step=step)
+    eventually(lambda: [version.step for version in client.versions(name)] == [2])
