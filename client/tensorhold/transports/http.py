@@ -40,7 +40,11 @@ class HttpService(RemoteService):
             arguments, data, size = arguments[:-1], arguments[-1], arguments[-2].size
         with self._request(name, arguments, data, size) as response:
             try:
-                return msgspec.msgpack.decode(response.read(), type=wire.CALLS[name].result)
+                if not (answer := response.read()) and response.getheader("content-length") is None:
+                    raise http.client.IncompleteRead(
+                        b""
+                    )  # http.client takes a head that is cut off for whole
+                return msgspec.msgpack.decode(answer, type=wire.CALLS[name].result)
             except _NETWORK_ERRORS as error:
                 raise self.explain(error, name) from error
             except msgspec.DecodeError as error:
@@ -58,7 +62,7 @@ class HttpService(RemoteService):
         encoded = wire.encode_arguments(arguments)
         # Nobody should wait long for a call that only tidies up after a failure.
         timeout = min(self._stall_seconds, _COURTESY_SECONDS) if name == "abort" else self._stall_seconds
-        if name == "wait":
+        if name in wire.LINGERING_CALLS:
             timeout += wire.WAIT_SECONDS
         try:
             connection = self._pool.take(timeout)
