@@ -115,7 +115,10 @@ def test_a_parameter_may_be_offloaded_while_it_is_saved(proxy, name):
     assert proxy.client.load(name).sum() == 2**24
 
 
-def test_nothing_runs_on_after_an_interrupt(proxy, name, three_packs):
+def test_nothing_runs_on_after_an_interrupt(proxy, name, three_packs, request):
+    # A background job inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     proxy.client.save(three_packs, name)
     proxy.faults = {"read": [("stall response", MIB)] * 3}
     proxy.on_call = lambda call: (

@@ -21,14 +21,17 @@ from tensorhold.model.errors import (
     DeniedError,
     Error,
     InvalidDataError,
+    MissedEventsError,
     NoSpaceError,
     NotFoundError,
     NoVersionError,
     UnavailableError,
+    UnhealthyError,
     UnsupportedError,
 )
 from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard, Shards
-from tensorhold.model.versions import Info, TensorInfo, Version
+from tensorhold.model.versions import Info, Keep, TensorInfo, Version
+from tensorhold.model.watching import Event, Hold
 from tensorhold.printing import set_printoptions, to_dense_string, to_print_var_string, to_string
 from tensorhold.transfer.background import wait
 
@@ -40,9 +43,13 @@ __all__ = [
     "DeniedError",
     "DenseTensor",
     "Error",
+    "Event",
+    "Hold",
     "Info",
     "InvalidDataError",
+    "Keep",
     "Loaded",
+    "MissedEventsError",
     "NoSpaceError",
     "NoVersionError",
     "NotFoundError",
@@ -51,6 +58,7 @@ __all__ = [
     "Shards",
     "TensorInfo",
     "UnavailableError",
+    "UnhealthyError",
     "UnsupportedError",
     "VarDesc",
     "VarKindError",
