@@ -211,9 +211,8 @@ def test_an_exact_key_is_no_glob(round_trip):
 
 
 def test_into_does_not_put_a_dict_in_the_place_of_an_object(round_trip):
-    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 2)
-    with pytest.raises(tensorhold.InvalidDataError, match="'lr': a dict is stored, but into= has a StepLR"):
-        round_trip({"lr": scheduler.state_dict()}, into={"lr": scheduler})
+    with pytest.raises(tensorhold.InvalidDataError, match="'lr': a dict is stored, but into= has a object"):
+        round_trip({"lr": {"last_epoch": 1}}, into={"lr": object()})
 
 
 def test_into_matches_dicts_in_lists_by_key(round_trip):

@@ -1,7 +1,6 @@
 """Containers, keys and plain values come back as saved, and the rest is refused by name."""
 
 import argparse
-import collections
 import random
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -17,8 +16,6 @@ from hypothesis import strategies as st
 
 import tensorhold
 from tests.checks import assert_same, random_array
-
-Point = collections.namedtuple("Point", "x y")
 
 
 def test_keys_that_look_alike(client, name, round_trip):
@@ -159,8 +156,6 @@ def lazy_paddle_weight():
 REFUSED = {
     "object": (object, "allow_pickle"),
     "function": (lambda: print, "allow_pickle"),
-    "module": (lambda: torch.nn.Linear(1, 1), r"state_dict\(\)"),
-    "named tuple": (lambda: Point(1, 2), "_asdict"),
     "generator": (np.random.default_rng, "bit_generator.state"),
     "odd factory": (lambda: defaultdict(lambda: 1), "allow_pickle"),
     "object as a key": (lambda: {torch.float32: 1}, "allow_pickle"),

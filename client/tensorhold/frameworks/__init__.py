@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tensorhold.frameworks.base import Framework
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
 
-NAMES = ("numpy", "torch", "paddle")
+NAMES = ("numpy", "torch", "paddle", "jax")
 
 
 @functools.cache
@@ -40,3 +40,12 @@ def _of_tensor(kind: type) -> Framework | None:
 
 of_tensor: Callable[[type], Framework | None] = functools.lru_cache(maxsize=256)(_of_tensor)
 """The framework whose tensors have this type."""
+
+
+def _of_immutable(kind: type) -> Framework | None:
+    framework = owning(kind)
+    return framework if framework and issubclass(kind, framework.immutable_types) else None
+
+
+of_immutable: Callable[[type], Framework | None] = functools.lru_cache(maxsize=256)(_of_immutable)
+"""The framework that makes a new tensor in the place of a target of this type."""

@@ -8,9 +8,12 @@ import msgspec
 import numpy as np
 
 from tensorhold.buffers.host import StridedBuffer, at_address
+from tensorhold.frameworks.stateful import Optimizer, Stateful
+from tensorhold.model.boxes import Shape
 from tensorhold.model.dtypes import opaque
+from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer
-from tensorhold.model.tensors import TensorSpec
+from tensorhold.model.tensors import Shard, Shards, TensorSpec
 
 
 class Memory(msgspec.Struct, frozen=True, gc=False):
@@ -66,6 +69,20 @@ Allocate = Callable[[], tuple[Any, Buffer]]
 SPEC_CACHE_SIZE = 4096
 
 
+class Distributed(UnsupportedError):
+    """`adopt` met a tensor that is spread over devices, and `local_part` has what is here of it."""
+
+    def __init__(self, message: str = "it is a distributed tensor, which cannot be used here") -> None:
+        super().__init__(message)
+
+
+def no_shard(empty: Any, shape: Shape) -> Shard:
+    """What a rank has of a tensor that lies on other ranks."""
+    if not shape:
+        raise UnsupportedError("it is a scalar on a mesh without this rank; leave it out here")
+    return Shard(empty, [0] * len(shape), shape)
+
+
 class ObjectCodec(NamedTuple):
     """How a framework's own value becomes MessagePack values, and comes back from them."""
 
@@ -79,6 +96,8 @@ class Framework(ABC):
     tensor_type: ClassVar[type]
     holder_types: ClassVar[tuple[type, ...]] = ()
     """Other types that hold a tensor."""
+    immutable_types: ClassVar[tuple[type, ...]] = ()
+    """If tensors cannot be filled, the types that `into=` replaces with new ones."""
     objects: ClassVar[Mapping[str, ObjectCodec]]
 
     def unwrap(self, value: Any) -> Any:
@@ -96,6 +115,30 @@ class Framework(ABC):
     def present(self, tensor: Any, spec: TensorSpec, name: str | None) -> Any:
         """Give a fresh tensor the traits and name that it was saved with, without moving its memory."""
         return tensor
+
+    def local_part(self, tensor: Any) -> Any:
+        """Of a distributed tensor: a plain one if it is replicated, and otherwise a `Shard` or `Shards`."""
+        raise Distributed
+
+    def traits(self, tensor: Any) -> tuple[str, ...]:
+        """Those traits of a distributed tensor that its shards lack."""
+        return ()
+
+    def view(self, value: Any) -> Stateful | Optimizer | None:
+        """For the framework's models and optimizers, among the objects with a state dict."""
+        return None
+
+    def freeze(self, filled: Any, spec: TensorSpec) -> Any:
+        """With `immutable_types`: the tensor for what `allocator` made, once that is filled."""
+        return filled
+
+    def stand_in(self, target: Any, stored: TensorSpec) -> tuple[Shards, Callable[[], Any]]:
+        """With `immutable_types`: what to fill for a target, and how to make its successor from that."""
+        raise UnsupportedError(f"{self.name} fills its tensors in place")
+
+    def open_node(self, value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]:
+        """The children of a container that is registered with the framework, and how to make another."""
+        raise UnsupportedError(f"{self.name} has no containers of its own")
 
     def is_writable(self, tensor: Any) -> bool:
         return True

@@ -9,8 +9,11 @@ import msgspec
 from tensorhold import frameworks
 from tensorhold.buffers.host import EMPTY
 from tensorhold.buffers.source import BufferSource, Parts
-from tensorhold.frameworks.base import Adopted, Framework
+from tensorhold.frameworks.base import Adopted, Distributed, Framework
 from tensorhold.frameworks.objects import encode_object, pickled
+from tensorhold.frameworks.records import opener_for
+from tensorhold.frameworks.stateful import is_stateful
+from tensorhold.frameworks.survey import Survey
 from tensorhold.model.boxes import tiles
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer, Source
@@ -30,12 +33,13 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
     indexes: dict[Hashable, int] = {}
     parts: dict[int, Parts] = {}
     other = functools.partial(encode_object, allow_pickle=allow_pickle)
+    survey = Survey(state)
 
-    def encode_shards(value: Shard | Shards) -> Node:
+    def encode_shards(value: Shard | Shards, traits: tuple[str, ...] = ()) -> Node:
         shards = value.parts if isinstance(value, Shards) else [value]
         adopted = {shard.box: framework_of_data(shard).adopt(shard.data) for shard in shards}
         first, _, _, name = next(iter(adopted.values()))
-        spec = first.replace(shape=shards[0].global_shape)
+        spec = first.replace(shape=shards[0].global_shape, traits=first.traits + traits)
         if any(other.dtype != spec.dtype for other, *_ in adopted.values()):
             raise UnsupportedError("its shards differ in dtype")
         if not (partial or tiles(adopted, spec.shape)):
@@ -48,15 +52,24 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
             names.update({index: name} if name else {})
         return index
 
-    def encoder_for(kind: type) -> Encode:
+    def encoder_for(kind: type, encode: Encode) -> Encode:
         if issubclass(kind, Shard | Shards):
             return encode_shards
         if (adopt := adopter_for(kind)) is None:
-            return other
+            if is_stateful(kind):
+                return lambda value: encode(survey.lowered(value))
+            opener = opener_for(kind)
+            return (lambda value: encode(opener(value).fields)) if opener else other
 
         def encode_tensor(tensor: Any) -> Node:
             try:
                 spec, buffer, memory, name = adopt(tensor)
+            except Distributed:
+                if (framework := frameworks.of_tensor(kind)) is None:
+                    raise
+                part = framework.local_part(tensor)
+                is_whole = not isinstance(part, Shard | Shards)
+                return encode(part) if is_whole else encode_shards(part, framework.traits(tensor))
             except UnsupportedError:
                 if allow_pickle:
                     return pickled(tensor)
@@ -71,7 +84,9 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
 
         return encode_tensor
 
-    return BufferSource(encode_tree(state, encoder_for, other), tensors, buffers, names, parts)
+    source = BufferSource(encode_tree(state, encoder_for, other), tensors, buffers, names, parts)
+    source.model_buffers = survey.model_buffers()
+    return source
 
 
 def adopter_for(kind: type) -> Callable[[Any], Adopted] | None:

@@ -10,16 +10,20 @@ import paddle
 
 from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address
 from tensorhold.formats import dense
+from tensorhold.frameworks import paddle_shards
 from tensorhold.frameworks.base import (
     SPEC_CACHE_SIZE,
     Adopted,
     Allocate,
+    Distributed,
     Framework,
     Memory,
     ObjectCodec,
     in_bytes,
     strided_buffer,
 )
+from tensorhold.frameworks.paddle_objects import PaddleModel, PaddleOptimizer, innermost
+from tensorhold.frameworks.stateful import Optimizer, Stateful
 from tensorhold.model import lod as lods
 from tensorhold.model.boxes import Shape
 from tensorhold.model.errors import UnsupportedError
@@ -128,8 +132,9 @@ class Adapter(Framework):
 
     def adopt(self, tensor: paddle.Tensor) -> Adopted:
         if not tensor.is_dense():
-            way_out = "paddle.distributed.unshard_dtensor() of it" if tensor.is_dist() else ".to_dense()"
-            raise UnsupportedError(f"it is not a dense tensor; store {way_out} instead")
+            if tensor.is_dist():
+                raise Distributed
+            raise UnsupportedError("it is not a dense tensor; store .to_dense() instead")
         spec = _spec(tensor.dtype, tuple(tensor.shape), tensor.stop_gradient)
         if lod := tensor.get_tensor().lod():
             spec = spec.replace(lod=lods.freeze(lod))
@@ -140,6 +145,16 @@ class Adapter(Framework):
         if (place := tensor.place).is_cpu_place():
             return spec, _host_buffer(tensor, memory := _memory(tensor, spec)), memory, tensor.name
         return spec, StagedBuffer(tensor, spec), _memory(tensor, spec, str(place)), tensor.name
+
+    def local_part(self, tensor: paddle.Tensor) -> Any:
+        return paddle_shards.local_part(tensor)
+
+    def view(self, value: Any) -> Stateful | Optimizer | None:
+        if isinstance(value, paddle.nn.Layer):
+            return PaddleModel(value)
+        # One with a state dict of its own, as LBFGS has, keeps its state elsewhere.
+        has_accumulators = type(innermost(value)).state_dict is paddle.optimizer.Optimizer.state_dict
+        return PaddleOptimizer(value) if has_accumulators else None
 
     def allocator(self, spec: TensorSpec) -> Allocate:
         dtype, shape = _dtype(spec.dtype), spec.shape

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -13,12 +14,15 @@ from tensorhold.frameworks.base import (
     SPEC_CACHE_SIZE,
     Adopted,
     Allocate,
+    Distributed,
     Framework,
     Memory,
     ObjectCodec,
     in_bytes,
     strided_buffer,
 )
+from tensorhold.frameworks.stateful import Optimizer, Stateful
+from tensorhold.frameworks.torch_objects import TorchModel, TorchOptimizer
 from tensorhold.model import dtypes
 from tensorhold.model.boxes import Box
 from tensorhold.model.errors import UnsupportedError
@@ -45,9 +49,11 @@ def _dtype(name: str) -> torch.dtype:
 @functools.lru_cache(SPEC_CACHE_SIZE)
 def _spec(kind: type, dtype: torch.dtype, shape: torch.Size, requires_grad: bool) -> TensorSpec:
     if kind not in (torch.Tensor, torch.nn.Parameter):
+        if (module := sys.modules.get("torch.distributed.tensor")) and issubclass(kind, module.DTensor):
+            raise Distributed
         raise UnsupportedError(
             f"a {kind.__name__} is more than its elements; store a plain tensor, such as "
-            ".full_tensor() of a DTensor or .as_subclass(torch.Tensor)"
+            ".as_subclass(torch.Tensor)"
         )
     name = _dtype_name(dtype)
     if name not in dtypes.WIDTHS or name in ("int4", "uint4"):  # torch's are placeholders without a layout
@@ -129,6 +135,16 @@ class Adapter(Framework):
             )
         memory = Memory(address, spec, in_bytes(tensor.stride(), spec))
         return spec, strided_buffer(memory, tensor.untyped_storage()), memory, None
+
+    def local_part(self, tensor: torch.Tensor) -> Any:
+        from tensorhold.frameworks import torch_shards  # DTensor is slow to import, and not in every build
+
+        return torch_shards.local_part(tensor)
+
+    def view(self, value: Any) -> Stateful | Optimizer | None:
+        if isinstance(value, torch.optim.Optimizer):
+            return TorchOptimizer(value)
+        return TorchModel(value) if isinstance(value, torch.nn.Module) else None
 
     def allocator(self, spec: TensorSpec) -> Allocate:
         dtype, size = _dtype(spec.dtype), spec.nbytes

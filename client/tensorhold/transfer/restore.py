@@ -1,6 +1,7 @@
 """Turn a source into fresh live state."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,23 +46,41 @@ class LoadOptions:
 
 
 def restore(source: Source, options: LoadOptions) -> Any:
+    wants: list[Want] = []
+    finish = prepare(source, options, source.tree, None, wants)
+    source.read(wants)
+    return finish()
+
+
+def prepare(
+    source: Source, options: LoadOptions, node: Node, key: keys.Key, wants: list[Want]
+) -> Callable[[], Any]:
+    """Add the reads for a fresh copy of the tree at `key`. After them, the result gives that copy."""
     makers: dict[int, tuple[Allocate, Framework]] = {}
     tensors: dict[int, Any] = {}
-    wants: list[Want] = []
-    for index in sorted(tensor_indexes(source.tree)):
+    immutable: list[tuple[int, Framework]] = []
+    for index in sorted(tensor_indexes(node)):
         spec = source.tensors[index]
         allocate, framework = makers.get(id(spec)) or makers.setdefault(
             id(spec), _maker(source, index, options)
         )
         tensor, buffer = allocate()
         wants.append(Want(index, None, buffer))
-        if spec.traits or not spec.is_bare or index in source.names:
+        if framework.immutable_types:
+            immutable.append((index, framework))
+        elif spec.traits or not spec.is_bare or index in source.names:
             tensor = wrapped(framework.present(tensor, spec, source.names.get(index)), spec)
         tensors[index] = tensor
     # The tree comes first, so that a value that cannot be made is refused before the download.
-    state = options.build(source.tree, tensors)
-    source.read(wants)
-    return state
+    state = options.build(node, tensors, key)
+
+    def finish() -> Any:
+        for index, framework in immutable:
+            spec = source.tensors[index]
+            tensors[index] = wrapped(framework.freeze(tensors[index], spec), spec)
+        return options.build(node, tensors, key) if immutable else state
+
+    return finish
 
 
 def _maker(source: Source, index: int, options: LoadOptions) -> tuple[Allocate, Framework]:

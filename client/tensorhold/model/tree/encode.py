@@ -16,13 +16,15 @@ from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import FACTORIES, MAPPINGS, SEQUENCES, VALUES, Node, Refusal
 
 Encode = Callable[[Any], Node]
+EncoderFor = Callable[[type, Encode], Encode]
 
 
-def encode_tree(root: object, encoder_for: Callable[[type], Encode], fallback: Encode) -> Node:
+def encode_tree(root: object, encoder_for: EncoderFor, fallback: Encode) -> Node:
     """Encode a tree.
 
-    `encoder_for` gives the function for a type that the grammar lacks, such as a tensor's. `fallback` gets
-    the containers and scalars that the grammar knows only in part. Both raise InvalidDataError to refuse.
+    `encoder_for` gives the function for a type that the grammar lacks, such as a tensor's, and is handed
+    the one that encodes anything. `fallback` gets the containers and scalars that the grammar knows only
+    in part. Both raise InvalidDataError to refuse.
     """
     try:
         return _Encoder(encoder_for, fallback).encode(root)
@@ -45,7 +47,7 @@ def _text(value: str) -> Node:
 
 
 class _Encoder:
-    def __init__(self, encoder_for: Callable[[type], Encode], fallback: Encode) -> None:
+    def __init__(self, encoder_for: EncoderFor, fallback: Encode) -> None:
         self._encoder_for = encoder_for
         self._fallback = fallback
         self._depth = 0
@@ -63,7 +65,9 @@ class _Encoder:
         return (self._by_type.get(type(value)) or self._learn(type(value)))(value)
 
     def _learn(self, kind: type) -> Encode:
-        self._by_type[kind] = self._scalar if issubclass(kind, np.generic) else self._encoder_for(kind)
+        self._by_type[kind] = (
+            self._scalar if issubclass(kind, np.generic) else self._encoder_for(kind, self.encode)
+        )
         return self._by_type[kind]
 
     def _integer(self, value: int) -> Node:
