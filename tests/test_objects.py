@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import copy
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import paddle
@@ -184,6 +186,17 @@ def test_a_failed_transfer_leaves_the_optimizer_as_it_was(start_server):
     with pytest.raises(tensorhold.CorruptError):
         server.client().load("run", into=job)
     assert_same(job["opt"].state_dict(), before)
+
+
+def test_replaced_state_is_freed_at_once(round_trip):
+    job = trained(torch_job())
+    old = weakref.ref(job["opt"].state[job["model"]["b"].weight]["exp_avg"])
+    gc.disable()
+    try:
+        round_trip(job, into=job)
+        assert old() is None
+    finally:
+        gc.enable()
 
 
 def test_master_weights_are_not_rounded(round_trip):

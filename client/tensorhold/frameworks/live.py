@@ -22,10 +22,13 @@ from tensorhold.model.tree.encode import Encode, encode_tree
 from tensorhold.model.tree.nodes import Node
 
 
-def live_source(state: object, *, allow_pickle: bool = False, partial: bool = False) -> Source:
+def live_source(
+    state: object, *, allow_pickle: bool = False, partial: bool = False, objects: bool = True
+) -> Source:
     """Describe a tree without copying its tensors. Whatever cannot be stored is refused here.
 
-    `partial` allows shards that other ranks complete.
+    `partial` allows shards that other ranks complete. With `objects`, an object is stored as its state
+    dict and a record as its fields.
     """
     tensors: list[TensorSpec] = []
     buffers: list[Buffer] = []
@@ -52,14 +55,18 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
             names.update({index: name} if name else {})
         return index
 
-    def encoder_for(kind: type, encode: Encode) -> Encode:
+    def lower_for(kind: type) -> Callable[[Any], object] | None:
+        if not objects:
+            return None
+        if is_stateful(kind):
+            return survey.lowered
+        return (lambda value: opener(value).fields) if (opener := opener_for(kind)) else None
+
+    def encoder_for(kind: type) -> Encode:
         if issubclass(kind, Shard | Shards):
             return encode_shards
         if (adopt := adopter_for(kind)) is None:
-            if is_stateful(kind):
-                return lambda value: encode(survey.lowered(value))
-            opener = opener_for(kind)
-            return (lambda value: encode(opener(value).fields)) if opener else other
+            return other
 
         def encode_tensor(tensor: Any) -> Node:
             try:
@@ -68,8 +75,9 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
                 if (framework := frameworks.of_tensor(kind)) is None:
                     raise
                 part = framework.local_part(tensor)
-                is_whole = not isinstance(part, Shard | Shards)
-                return encode(part) if is_whole else encode_shards(part, framework.traits(tensor))
+                if isinstance(part, Shard | Shards):
+                    return encode_shards(part, framework.traits(tensor))
+                spec, buffer, memory, name = framework.adopt(part)
             except UnsupportedError:
                 if allow_pickle:
                     return pickled(tensor)
@@ -84,7 +92,7 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
 
         return encode_tensor
 
-    source = BufferSource(encode_tree(state, encoder_for, other), tensors, buffers, names, parts)
+    source = BufferSource(encode_tree(state, encoder_for, other, lower_for), tensors, buffers, names, parts)
     source.model_buffers = survey.model_buffers()
     return source
 

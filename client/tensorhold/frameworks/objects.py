@@ -31,7 +31,7 @@ def pickled(value: object) -> Node:
 
 
 def _way_out(value: object) -> str:
-    for method in ("state_dict", "get_state", "getstate"):
+    for method in ("state_dict", "get_state", "getstate", "_asdict"):
         if hasattr(value, method):
             return f"store its {method}()"
     if hasattr(value, "bit_generator"):

@@ -33,6 +33,9 @@ def load_into(
     matcher.targets.fill()
     for change in (*matcher.changes, *matcher.last_changes):
         change()
+    # They refer back to the matcher, which would hold the replaced state until garbage is collected.
+    matcher.changes.clear()
+    matcher.last_changes.clear()
     return mismatches
 
 

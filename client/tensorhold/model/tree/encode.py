@@ -16,22 +16,30 @@ from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import FACTORIES, MAPPINGS, SEQUENCES, VALUES, Node, Refusal
 
 Encode = Callable[[Any], Node]
-EncoderFor = Callable[[type, Encode], Encode]
+LowerFor = Callable[[type], Callable[[Any], object] | None]
 
 
-def encode_tree(root: object, encoder_for: EncoderFor, fallback: Encode) -> Node:
+def encode_tree(
+    root: object,
+    encoder_for: Callable[[type], Encode],
+    fallback: Encode,
+    lower_for: LowerFor = lambda kind: None,
+) -> Node:
     """Encode a tree.
 
-    `encoder_for` gives the function for a type that the grammar lacks, such as a tensor's, and is handed
-    the one that encodes anything. `fallback` gets the containers and scalars that the grammar knows only
-    in part. Both raise InvalidDataError to refuse.
+    `encoder_for` gives the function for a type that the grammar lacks, such as a tensor's. `fallback` gets
+    the containers and scalars that the grammar knows only in part. Both raise InvalidDataError to refuse.
+    `lower_for` is asked first, and may give a function that makes another tree to store in a value's place.
     """
+    encoder = _Encoder(encoder_for, fallback, lower_for)
     try:
-        return _Encoder(encoder_for, fallback).encode(root)
+        return encoder.encode(root)
     except Refusal as refusal:
         raise UnsupportedError(f"cannot save {keys.shown(refusal.key)}: {refusal.reason}") from None
     except InvalidDataError as error:
         raise UnsupportedError(f"cannot save {keys.shown(None)}: {error}") from None
+    finally:
+        encoder.close()
 
 
 def _itself(value: object) -> Node:
@@ -47,7 +55,8 @@ def _text(value: str) -> Node:
 
 
 class _Encoder:
-    def __init__(self, encoder_for: EncoderFor, fallback: Encode) -> None:
+    def __init__(self, encoder_for: Callable[[type], Encode], fallback: Encode, lower_for: LowerFor) -> None:
+        self._lower_for = lower_for
         self._encoder_for = encoder_for
         self._fallback = fallback
         self._depth = 0
@@ -64,10 +73,15 @@ class _Encoder:
     def encode(self, value: object) -> Node:
         return (self._by_type.get(type(value)) or self._learn(type(value)))(value)
 
+    def close(self) -> None:
+        """The table refers back to the encoder, which would hold the tensors until garbage is collected."""
+        self._by_type.clear()
+
     def _learn(self, kind: type) -> Encode:
-        self._by_type[kind] = (
-            self._scalar if issubclass(kind, np.generic) else self._encoder_for(kind, self.encode)
-        )
+        if lower := self._lower_for(kind):
+            self._by_type[kind] = lambda value: self.encode(lower(value))
+        else:
+            self._by_type[kind] = self._scalar if issubclass(kind, np.generic) else self._encoder_for(kind)
         return self._by_type[kind]
 
     def _integer(self, value: int) -> Node:
