@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -340,6 +341,22 @@ def test_dtensors_are_boxes_of_one_tensor(client, name, layout, shape):
     assert_same(client.load(name), whole)
     assert on_ranks(4, lambda rank, world: client.load(name, into=targets[rank], **world).skipped) == [{}] * 4
     assert_same([it.to_local() for it in targets], [it.to_local() for it in saved])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_fsdp_is_loaded_while_its_parameters_are_gathered(round_trip):
+    saved, model = trained(torch_job()), nn.Sequential(collections.OrderedDict(torch_model()))
+    with as_rank(1, 2):
+        fully_shard(model, mesh=DeviceMesh("cpu", [0, 1]))
+        groups = [{"params": [it for it in model.parameters() if it.ndim == ndim]} for ndim in (1, 2)]
+        optimizer = torch.optim.AdamW(groups)
+        model.unshard()
+        round_trip(saved, into={"opt": optimizer, "model": model}, exclude="lr")
+    tied = saved["model"]["c"].weight
+    assert_same(model.c.weight.to_local().detach(), tied.detach()[2:])
+    assert_same(
+        optimizer.state[model.c.weight]["exp_avg"].to_local(), saved["opt"].state[tied]["exp_avg"][2:]
+    )
 
 
 def test_only_a_replicated_dtensor_can_be_saved_alone(round_trip):

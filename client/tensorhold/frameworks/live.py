@@ -60,7 +60,9 @@ def live_source(
             return None
         if is_stateful(kind):
             return survey.lowered
-        return (lambda value: opener(value).fields) if (opener := opener_for(kind)) else None
+        if opener := opener_for(kind):
+            return lambda value: opener(value).fields
+        return None
 
     def encoder_for(kind: type) -> Encode:
         if issubclass(kind, Shard | Shards):
