@@ -20,8 +20,8 @@ def opener_for(kind: type) -> Callable[[Any], Record] | None:
     """How to take apart a value of this type, if it is a record."""
     if issubclass(kind, tuple) and hasattr(kind, "_asdict"):
         return _open_named_tuple
-    # Only a process that has imported JAX can have registered a node.
-    is_standard = kind.__module__ in ("builtins", "collections")
-    if not is_standard and (jax := sys.modules.get("jax")) and jax.tree_util.is_tree_node(kind):
+    # Only a process that has imported JAX can have registered a node. A JAX too old to tell has none.
+    is_node = getattr(sys.modules.get("jax.tree_util"), "is_tree_node", None)
+    if is_node and kind.__module__ not in ("builtins", "collections") and is_node(kind):
         return lambda value: Record(*frameworks.named("jax").open_node(value))
     return None
