@@ -9,8 +9,11 @@ import msgspec
 from tensorhold import frameworks
 from tensorhold.buffers.host import EMPTY
 from tensorhold.buffers.source import BufferSource, Parts
-from tensorhold.frameworks.base import Adopted, Framework
+from tensorhold.frameworks.base import Adopted, Distributed, Framework
 from tensorhold.frameworks.objects import encode_object, pickled
+from tensorhold.frameworks.records import opener_for
+from tensorhold.frameworks.stateful import is_stateful
+from tensorhold.frameworks.survey import Survey
 from tensorhold.model.boxes import tiles
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer, Source
@@ -19,10 +22,13 @@ from tensorhold.model.tree.encode import Encode, encode_tree
 from tensorhold.model.tree.nodes import Node
 
 
-def live_source(state: object, *, allow_pickle: bool = False, partial: bool = False) -> Source:
+def live_source(
+    state: object, *, allow_pickle: bool = False, partial: bool = False, objects: bool = True
+) -> Source:
     """Describe a tree without copying its tensors. Whatever cannot be stored is refused here.
 
-    `partial` allows shards that other ranks complete.
+    `partial` allows shards that other ranks complete. With `objects`, an object is stored as its state
+    dict and a record as its fields.
     """
     tensors: list[TensorSpec] = []
     buffers: list[Buffer] = []
@@ -30,12 +36,13 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
     indexes: dict[Hashable, int] = {}
     parts: dict[int, Parts] = {}
     other = functools.partial(encode_object, allow_pickle=allow_pickle)
+    survey = Survey(state)
 
-    def encode_shards(value: Shard | Shards) -> Node:
+    def encode_shards(value: Shard | Shards, traits: tuple[str, ...] = ()) -> Node:
         shards = value.parts if isinstance(value, Shards) else [value]
         adopted = {shard.box: framework_of_data(shard).adopt(shard.data) for shard in shards}
         first, _, _, name = next(iter(adopted.values()))
-        spec = first.replace(shape=shards[0].global_shape)
+        spec = first.replace(shape=shards[0].global_shape, traits=first.traits + traits)
         if any(other.dtype != spec.dtype for other, *_ in adopted.values()):
             raise UnsupportedError("its shards differ in dtype")
         if not (partial or tiles(adopted, spec.shape)):
@@ -48,6 +55,15 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
             names.update({index: name} if name else {})
         return index
 
+    def lower_for(kind: type) -> Callable[[Any], object] | None:
+        if not objects:
+            return None
+        if is_stateful(kind):
+            return survey.lowered
+        if opener := opener_for(kind):
+            return lambda value: opener(value).fields
+        return None
+
     def encoder_for(kind: type) -> Encode:
         if issubclass(kind, Shard | Shards):
             return encode_shards
@@ -57,6 +73,13 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
         def encode_tensor(tensor: Any) -> Node:
             try:
                 spec, buffer, memory, name = adopt(tensor)
+            except Distributed:
+                if (framework := frameworks.of_tensor(kind)) is None:
+                    raise
+                part = framework.local_part(tensor)
+                if isinstance(part, Shard | Shards):
+                    return encode_shards(part, framework.traits(tensor))
+                spec, buffer, memory, name = framework.adopt(part)
             except UnsupportedError:
                 if allow_pickle:
                     return pickled(tensor)
@@ -71,7 +94,9 @@ def live_source(state: object, *, allow_pickle: bool = False, partial: bool = Fa
 
         return encode_tensor
 
-    return BufferSource(encode_tree(state, encoder_for, other), tensors, buffers, names, parts)
+    source = BufferSource(encode_tree(state, encoder_for, other, lower_for), tensors, buffers, names, parts)
+    source.model_buffers = survey.model_buffers()
+    return source
 
 
 def adopter_for(kind: type) -> Callable[[Any], Adopted] | None:
