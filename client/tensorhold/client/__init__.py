@@ -153,7 +153,7 @@ class Client(RetentionCalls):
             healthy: Take the newest such version that is intact and has no NaN, and warn of those skipped.
             keys: Load only these keys, subtrees or globs.
             exclude: Leave these out.
-            framework: "numpy", "torch" or "paddle". The default is the one that each tensor came from.
+            framework: "numpy", "torch", "paddle" or "jax". The default is the one that each came from.
             dtype: Cast the float tensors to this float dtype.
             slice: Take this part of each tensor, such as `numpy.s_[:4, ::2]`.
             sequences: Take these outermost sequences of each LoD tensor, as `(start, stop)`.

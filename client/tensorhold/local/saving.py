@@ -37,7 +37,7 @@ def save(
     if paddle.safetensors and not isinstance(place, str):
         raise UnsupportedError("safetensors=True is for a path, since nothing could follow it in a buffer")
     try:
-        source = live_source(state, allow_pickle=allow_pickle)
+        source = live_source(state, allow_pickle=allow_pickle, objects=False)
         if paddle.use_binary_format and type(source.tree) is not int:
             raise UnsupportedError(f"use_binary_format=True is for one tensor, not a {type(state).__name__}")
         format = format or _format_by_suffix(place, source)

@@ -52,7 +52,7 @@ def read(file: IO[bytes], path: str | None, allow_pickle: bool) -> Source:
             raise refusal(named[1]) from None
         raise InvalidDataError(f"torch cannot read it: {error}") from error
     try:
-        return live_source(state, allow_pickle=allow_pickle)
+        return live_source(state, allow_pickle=allow_pickle, objects=False)
     except UnsupportedError as error:
         raise UnsupportedError(str(error).replace("cannot save", "cannot load", 1)) from None
 
