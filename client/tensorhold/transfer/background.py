@@ -76,9 +76,12 @@ class _Job:
         self.handed_over, self._ended, self._announced = _Flag(), _Flag(), _Flag()
         self.future = _WatchedFuture()
         self.future.set_running_or_notify_cancel()
+        self.future.add_done_callback(self._on_done)
+
+    def _on_done(self, _: object) -> None:
         # The user's callbacks are waited for only after a failure, which they may be about to see.
-        announced = self._announced
-        self.future.add_done_callback(lambda future: Future.exception(future) or announced.set())
+        if self.failure is None:
+            self._announced.set()
 
     def goes_before(self, save: Save) -> bool:
         """Where threads stand for ranks, one rank's part in a save must not wait for another's."""
@@ -114,11 +117,12 @@ class _Job:
         self._announced.set()
 
     def wait(self, deadline: float = math.inf) -> bool:
+        if threading.current_thread() is self.worker:
+            return True
         if not self._ended.wait(deadline):
             return False
-        if threading.current_thread() is not self.worker:
-            # Only briefly: a callback may be slow, and an interrupted thread may hold the future's lock.
-            self._announced.wait(time.monotonic() + _CALLBACK_SECONDS)
+        # Only briefly: a callback may be slow, and an interrupted thread may hold the future's lock.
+        self._announced.wait(time.monotonic() + _CALLBACK_SECONDS)
         return True
 
 
@@ -150,6 +154,7 @@ def submit(save: Save, describe: Callable[[], Source]) -> Future[Version]:
             job.call_off()
         job.handed_over.set()
     if not threaded:
+        job.worker = job.caller
         job.run()
     return job.future
 
