@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import machine, network, report, workloads
 from benchmarks.bench import Bench
-from benchmarks.cases import CASES, DEFAULT_CASES
+from benchmarks.cases import CASES, CASES_ON_LARGE, DEFAULT_CASES
 from benchmarks.contenders import CONTENDERS, Contender
 
 
@@ -48,7 +48,7 @@ def installed(names: list[str]) -> list[type[Contender]]:
 def main() -> None:
     options = parse_options()
     if not options.host_network:
-        network.isolate(prepare=workloads.gpt2_file if {"large", "memory"} & set(options.cases) else None)
+        network.isolate(prepare=workloads.gpt2_file if CASES_ON_LARGE & set(options.cases) else None)
     # Unwind on SIGTERM as on Ctrl-C, so that no server or scratch data is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"# Benchmark\n\n{machine.describe(options.scratch)}\n")

@@ -1,5 +1,7 @@
 """The checkpoints that are saved, and how they are changed and checked."""
 
+from collections.abc import Iterator
+
 import torch
 import xxhash
 
@@ -16,15 +18,19 @@ def gpt2_file() -> str:
 
 def large() -> Tensors:
     """GPT-2's real weights with two Adam moments: 444 tensors, 1.49 GB."""
+    return dict(large_items())
+
+
+def large_items() -> Iterator[tuple[str, torch.Tensor]]:
+    """One tensor at a time, and the same in every process."""
     from safetensors.torch import load_file
 
-    tensors = {}
+    chance = torch.Generator().manual_seed(0)
     for key, weight in load_file(gpt2_file()).items():
         if not key.endswith(".attn.bias"):  # a causal mask, not a parameter
-            tensors[f"model.{key}"] = weight.clone()
-            tensors[f"exp_avg.{key}"] = torch.randn_like(weight).mul_(1e-3)
-            tensors[f"exp_avg_sq.{key}"] = torch.rand_like(weight).mul_(1e-6)
-    return tensors
+            yield f"model.{key}", weight.clone()
+            yield f"exp_avg.{key}", torch.randn(weight.shape, generator=chance).mul_(1e-3)
+            yield f"exp_avg_sq.{key}", torch.rand(weight.shape, generator=chance).mul_(1e-6)
 
 
 def uniform(count: int, size: int = 4096) -> Tensors:

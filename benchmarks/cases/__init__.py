@@ -3,12 +3,15 @@
 from collections.abc import Callable
 
 from benchmarks.bench import Bench
-from benchmarks.cases import curl, large, many, memory, small, startup
+from benchmarks.cases import blocked, curl, large, many, memory, ranks, small, startup, unchanged
 from benchmarks.report import Outcome
 
 CASES: dict[str, Callable[[Bench], Outcome]] = {
     "large": large.run,
     "many": many.run,
+    "unchanged": unchanged.run,
+    "async": blocked.run,
+    "ranks": ranks.run,
     "small": small.run,
     "curl": curl.run,
     "memory": memory.run,
@@ -16,3 +19,4 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name != "memory-15gb"]
+CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory"}

@@ -1,7 +1,7 @@
 """The timed steps that cases are made of. Changing the values and checking them are outside the clock."""
 
 from benchmarks import workloads
-from benchmarks.contenders import Contender
+from benchmarks.contenders import Contender, Trainer
 from benchmarks.rounds import settle, timed
 from benchmarks.workloads import Tensors
 
@@ -16,12 +16,20 @@ class Steps:
         self._settled = settled
         self._saved = ""
 
-    def save(self, contender: Contender) -> float:
-        workloads.change(self.tensors)
-        self._saved = workloads.fingerprint(self.tensors)
-        contender.make_room()
-        self._settle()
+    def save(self, contender: Contender, changing: Tensors | None = None) -> float:
+        """By default all the tensors change first."""
+        self._prepare_save(contender, changing or self.tensors)
         return timed(contender.save, self.tensors)[0]
+
+    def async_save(self, contender: Trainer) -> float:
+        """The time blocked. The tensors are then erased, and must come back from the checkpoint."""
+        self._prepare_save(contender, self.tensors)
+        seconds, future = timed(contender.async_save, self.tensors)
+        workloads.erase(self.tensors)
+        future.result()
+        contender.load_into(self.tensors)
+        workloads.check(self.tensors, self._saved, contender.label)
+        return seconds
 
     def load(self, contender: Contender) -> float:
         self._settle()
@@ -35,6 +43,12 @@ class Steps:
         seconds, _ = timed(contender.load_into, self.tensors)
         workloads.check(self.tensors, self._saved, contender.label)
         return seconds
+
+    def _prepare_save(self, contender: Contender, changing: Tensors) -> None:
+        workloads.change(changing)
+        self._saved = workloads.fingerprint(self.tensors)
+        contender.make_room()
+        self._settle()
 
     def _settle(self) -> None:
         if self._settled:

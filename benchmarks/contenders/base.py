@@ -1,9 +1,13 @@
 """What a case may ask of a contender."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import torch
 
 from benchmarks.needs import Need
 from benchmarks.workloads import Tensors
@@ -39,6 +43,32 @@ class Contender(ABC):
 
     def make_room(self) -> None:  # noqa: B027 (optional)
         """Called, untimed, before a save or an upload that would otherwise pay for deleting the last."""
+
+
+class Rank(ABC):
+    """A contender's client in one process of a job whose process group is up."""
+
+    @abstractmethod
+    def shard(self, rows: torch.Tensor, first_row: int, shape: torch.Size) -> Any:
+        """The contender's own form of some rows of a tensor. It shares their memory."""
+
+    @abstractmethod
+    def save(self, shards: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def load_into(self, shards: dict[str, Any]) -> None: ...
+
+
+class Trainer(Contender):
+    """A contender that also saves in the background, and from several ranks."""
+
+    @abstractmethod
+    def async_save(self, tensors: Tensors) -> Future:
+        """Return once the tensors may change."""
+
+    @abstractmethod
+    def rank_maker(self) -> Callable[[], Rank]:
+        """It is pickled, and called in each rank's process."""
 
 
 class FileEndpoint(Contender):
