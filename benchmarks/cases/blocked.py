@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 
 from benchmarks import report, workloads
@@ -23,12 +24,18 @@ def turn(contender: Trainer, steps: Steps, metric: str) -> Samples:
 
 
 def copy_turn(tensors: Tensors, copies: list[torch.Tensor], metric: str) -> Samples:
+    """The faster of torch's copy, on its threads, and NumPy's."""
+    sources = list(tensors.values())
+    arrays = [[tensor.numpy() for tensor in side] for side in (copies, sources)]
     settle()
-    yield metric, timed(torch._foreach_copy_, copies, list(tensors.values()))[0]
+    yield (
+        metric,
+        min(timed(torch._foreach_copy_, copies, sources)[0], timed(list, map(np.copyto, *arrays))[0]),
+    )
 
 
 def measure(bench: Bench, contenders: list[Trainer], metric: str, tensors: Tensors) -> Medians:
-    steps = Steps(tensors)
+    steps = Steps(tensors, allocating=False)
     turns: dict[str, Turn] = {each.label: partial(turn, each, steps, metric) for each in contenders}
     turns[COPY] = partial(copy_turn, tensors, [tensor.clone() for tensor in tensors.values()], metric)
     return interleave(turns, bench.rounds)

@@ -7,7 +7,7 @@ from benchmarks import report
 from benchmarks.bench import Bench
 from benchmarks.contenders import DcpMinio, Tensorhold, Trainer
 from benchmarks.job import Job, Member
-from benchmarks.rounds import Samples, interleave, settle, timed
+from benchmarks.rounds import COPIES_IN_FLIGHT, Samples, interleave, settle, timed
 from benchmarks.targets import Judge
 
 TITLE = "Large on several ranks, split by rows"
@@ -18,12 +18,11 @@ def turn(label: str, jobs: list[Job]) -> Samples:
     for saver, loader in (jobs, reversed(jobs)):
         for job in jobs:  # both, so that the loader knows what to expect
             job.on_all(Member.change)
-        settle(saver.nbytes)
+        settle()
         yield f"save on {saver.size}", timed(saver.on_all, Member.save, label)[0]
-        loader.on_all(Member.load, label)  # a save may bypass the page cache, so this fills it
         loader.on_all(Member.erase)
-        settle(saver.nbytes)
-        yield f"warm load of {saver.size} on {loader.size}", timed(loader.on_all, Member.load, label)[0]
+        settle(saver.nbytes // COPIES_IN_FLIGHT)  # only the page cache is fresh
+        yield f"first load of {saver.size} on {loader.size}", timed(loader.on_all, Member.load, label)[0]
         loader.on_all(Member.check, label)
 
 

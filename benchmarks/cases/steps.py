@@ -9,11 +9,14 @@ from benchmarks.workloads import Tensors
 class Steps:
     """Saves and loads of one checkpoint. Each returns its seconds."""
 
-    def __init__(self, tensors: Tensors, *, settled: bool = True) -> None:
-        """Pass `settled=False` for steps that are measured back to back."""
+    def __init__(self, tensors: Tensors, *, settled: bool = True, allocating: bool = True) -> None:
+        """Pass `settled=False` for steps that are measured back to back, and `allocating=False`
+        where no timed step needs fresh memory.
+        """
         self.tensors = tensors
         self.size = workloads.size_of(tensors)
         self._settled = settled
+        self._payload = self.size if allocating else 0
         self._saved = ""
 
     def save(self, contender: Contender, changing: Tensors | None = None) -> float:
@@ -52,4 +55,4 @@ class Steps:
 
     def _settle(self) -> None:
         if self._settled:
-            settle(self.size)
+            settle(self._payload)

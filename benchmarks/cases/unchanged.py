@@ -30,7 +30,7 @@ def one_percent(tensors: Tensors) -> Tensors:
 def run(bench: Bench) -> report.Outcome:
     if Tensorhold not in bench.kinds:
         return report.skipped(TITLE, "this case measures Tensorhold alone.")
-    steps, growths = Steps(workloads.large()), []
+    steps, growths = Steps(workloads.large(), allocating=False), []
     changing = one_percent(steps.tensors)
     with bench.contenders(Tensorhold) as (contender,):
 
@@ -41,9 +41,9 @@ def run(bench: Bench) -> report.Outcome:
             # File by file, so that the collection of older versions cannot hide any growth.
             after = files.disk_use(contender.folder)
             growths.append(sum(max(size - before.get(path, 0), 0) for path, size in after.items()))
-            steps.load_into(contender)
 
         medians = interleave({contender.label: turn}, bench.rounds)
+        steps.load_into(contender)
     ratio = medians[contender.label][FULL] / medians[contender.label][PARTIAL]
     growth = statistics.median(growths[1:]) / steps.size
     return report.Outcome(
