@@ -240,13 +240,12 @@ stopping = []
 signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
 for step in range(10**6):
     state[:] = step
-    if step % 10 == 0:
+    stop = bool(stopping)
+    if stop or step % 50 == 0:
         client.async_save(state, name, step=step)
         print(step, flush=True)
-    if stopping:
-        client.async_save(state, name, step=step)
+    if stop:
         wait(timeout=25)
-        print(step)
         break
 """
     with server.python(PRELUDE + script, name, server.token) as trainer:
