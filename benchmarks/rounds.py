@@ -19,6 +19,9 @@ Medians = dict[str, dict[str, float]]  # label -> metric -> seconds
 # The hungriest contender holds a payload three times: page cache, download and tensors.
 COPIES_IN_FLIGHT = 3
 
+# Waits for what a server still does after it has answered, which must not run on another's clock.
+BACKGROUND_WORK: list[Callable[[], None]] = []
+
 
 def timed(action: Callable[..., T], *args: object) -> tuple[float, T]:
     start = time.perf_counter()
@@ -28,6 +31,8 @@ def timed(action: Callable[..., T], *args: object) -> tuple[float, T]:
 
 def settle(payload: int = 0) -> None:
     """Give the next timed step the same start, whatever ran before it."""
+    for wait in BACKGROUND_WORK:
+        wait()
     gc.collect()
     os.sync()  # or the next fsync pays for what another left dirty
     if payload:

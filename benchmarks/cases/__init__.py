@@ -3,12 +3,27 @@
 from collections.abc import Callable
 
 from benchmarks.bench import Bench
-from benchmarks.cases import curl, files, large, many, memory, small, startup, streaming
+from benchmarks.cases import (
+    blocked,
+    curl,
+    files,
+    large,
+    many,
+    memory,
+    ranks,
+    small,
+    startup,
+    streaming,
+    unchanged,
+)
 from benchmarks.report import Outcome
 
 CASES: dict[str, Callable[[Bench], Outcome]] = {
     "large": large.run,
     "many": many.run,
+    "unchanged": unchanged.run,
+    "async": blocked.run,
+    "ranks": ranks.run,
     "small": small.run,
     "curl": curl.run,
     "files": files.run,
@@ -18,3 +33,4 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name != "memory-15gb"]
+CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory"}

@@ -62,6 +62,7 @@ def turn(endpoint: FileEndpoint, path: Path) -> Samples:
     endpoint.make_room()
     settle(SIZE)
     yield UPLOAD, timed(upload, endpoint, path)[0]
+    settle()
     check_download(endpoint, path)  # which also warms the server's cache
     yield DOWNLOAD, timed(download, endpoint)[0]
 

@@ -2,10 +2,14 @@
 
 import secrets
 import sys
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from benchmarks.needs import Need
+from benchmarks.rounds import BACKGROUND_WORK
 from benchmarks.servers.process import Server, free_port, running
 
 PROGRAM = Path(sys.executable).with_name("tensorhold")
@@ -13,9 +17,25 @@ NEED = Need(PROGRAM.exists(), "There is no `tensorhold` beside this Python: `pip
 TOKEN = secrets.token_hex(16)
 
 
-def serve(folder: Path) -> AbstractContextManager[Server]:
+def _await_scan(server: Server) -> None:
+    """The server scans each new version for NaN once the transfers have stopped."""
+    import tensorhold
+
+    with tensorhold.Client(server.url, token=TOKEN) as client:
+        for name in client.names():
+            while client.versions(name)[-1].health == "unscanned":
+                time.sleep(0.02)
+
+
+@contextmanager
+def serve(folder: Path) -> Iterator[Server]:
     port = free_port()
     command = [PROGRAM, "serve", "--data", folder / "data", "--http-port", str(port)]
     # A short grace frees replaced versions during the run, which bounds the scratch space.
     settings = {"TENSORHOLD_ADMIN_TOKEN": TOKEN, "TENSORHOLD_READ_GRACE": "5"}
-    return running(command, folder, port, "/healthz", settings)
+    with running(command, folder, port, "/healthz", settings) as server:
+        BACKGROUND_WORK.append(wait := partial(_await_scan, server))
+        try:
+            yield server
+        finally:
+            BACKGROUND_WORK.remove(wait)

@@ -1,5 +1,8 @@
 """Tensorhold: an exact, durable and fast store for tensors and checkpoints."""
 
+import importlib
+from types import ModuleType
+
 from tensorhold import lod
 from tensorhold.api import (
     async_save,
@@ -82,3 +85,10 @@ __all__ = [
     "to_string",
     "wait",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`tensorhold.dcp` imports torch, so it waits until it is asked for."""
+    if name != "dcp":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.dcp")

@@ -88,7 +88,7 @@ class Client(RetentionCalls):
             **paddle_options,
         )
         with save.preparing():
-            background.wait()
+            background.wait_before(save)
             source = live_source(state, allow_pickle=allow_pickle, partial=save.is_shared)
         return save.commit(source)
 
@@ -204,6 +204,11 @@ class Client(RetentionCalls):
         except NoVersionError:
             return None
         return loaded
+
+    def source_of(self, ref: Ref, timeout: float | None = None) -> StoredSource:
+        """The first half of `load`, for those who read the `Source` in a way of their own."""
+        service = self._service(timeout)
+        return StoredSource(service, service.open(ref, True), self._connections, remote=True)
 
     def info(self, name: str, *, version: int | None = None, step: int | None = None) -> Info:
         """Describe a version and its tensors without reading them."""

@@ -23,7 +23,9 @@ class Save:
         self, service: Meetings, server: str, draft: Draft, world: World | None, patience: float, workers: int
     ) -> None:
         self._service = service
-        self._draft = draft
+        self.draft = draft
+        self.rank = world.rank if world and world.size > 1 else None
+        """None for a save that no other rank takes part in."""
         self._workers = workers
         self._meeting: Meeting | None = None
         if world and world.size > 1:
@@ -45,7 +47,7 @@ class Save:
     def commit(self, source: Source) -> Version:
         """Returns once the version is durable, which is when every rank has done its part."""
         if (meeting := self._meeting) is None:
-            return upload(source, self._service, self._draft, self._workers)
+            return upload(source, self._service, self.draft, self._workers)
         with self.preparing():
             manifest, pieces = manifest_of(source), cut(source)
             hash_pieces(source, plan_packs(source, pieces), self._workers)
