@@ -8,6 +8,7 @@ import socket
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tensorhold
@@ -192,4 +193,7 @@ def test_buffers_return_after_a_failure_and_stay_out_of_forks():
         assert again is first
         assert len(spare) < len(first) == BUFFER_BYTES
         maps = Path("/proc/self/smaps").read_text()
-    assert re.search(r"Size: +4096 kB\n(?:(?!VmFlags).*\n)*VmFlags:.* dc", maps)
+    address = np.frombuffer(first, "uint8").ctypes.data
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:([^\n]*)", maps, re.MULTILINE | re.DOTALL)
+    (flags,) = [flags for start, stop, flags in regions if int(start, 16) <= address < int(stop, 16)]
+    assert "dc" in flags.split()

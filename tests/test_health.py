@@ -171,7 +171,9 @@ def test_a_long_search_goes_in_rounds_alone_and_among_ranks(store, small_packs, 
         return opened.version.step, [version.step for version in opened.skipped]
 
     with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(lambda rank: read_version(store, ref, World(rank, 2), 30, read), range(2)))
+        found = list(
+            pool.map(lambda rank: read_version(store, "here", ref, World(rank, 2), 30, read), range(2))
+        )
     assert found == [(0, [1])] * 2
     search = store.search(ref, Search())
     assert (search.found, search.packs_read) == (None, 1)

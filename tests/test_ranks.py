@@ -297,6 +297,66 @@ def test_a_restart_resumes_from_nothing_or_from_the_latest(server, client, name)
         client.resume(name, into=np.zeros(1), step=10)
 
 
+def test_a_survivor_of_an_older_start_is_not_mixed_into_the_restart(server, client, name):
+    script = """if True:
+        import sys, threading, numpy, tensorhold
+        name, client = "th://" + sys.argv[1], tensorhold.Client()
+        resume = lambda rank: client.resume(name, into={}, rank=rank, world_size=2)
+        threading.Thread(target=resume, args=(1,)).start()
+        resume(0)
+        client.save(tensorhold.Shard(-numpy.ones(2), [0], [4]), name, step=5, rank=0, world_size=2)
+    """
+    before, array = seats_taken(server), np.arange(4.0)
+    with server.python(script, name) as survivor:
+        try:
+            eventually(lambda: seats_taken(server) == before + 3)
+            assert on_ranks(2, lambda rank, world: client.resume(name, into={}, **world)) == [None, None]
+
+            def restart(rank, world):
+                eventually(lambda: rank or seats_taken(server) == before + 6)
+                return client.save(shard(array, rank, 2), name, step=5, timeout=10, **world).version
+
+            assert on_ranks(2, restart) == [1, 1]
+        finally:
+            survivor.kill()
+    assert_same(client.load(name), array)
+
+
+def test_a_refused_option_on_one_rank_leaves_the_ranks_in_step(client, name):
+    def train(rank, world):
+        with pytest.raises(tensorhold.InvalidDataError, match="metric"):
+            client.save(1, name, metrics={"loss": [0.5, None][rank]}, **world)
+        return client.save(shard(np.full(4, 2), rank, 2), name, timeout=10, **world).version
+
+    assert on_ranks(2, train) == [1, 1]
+
+
+def test_a_dict_of_plain_values_with_each_ranks_own_keys_is_not_united(client, name):
+    states = [{"loader": {"offsets": {f"file{rank}": 100 + rank}}, "w": np.ones(1)} for rank in range(2)]
+    save(client, name, 2, states.__getitem__)
+
+    def resume(rank, world):
+        client.resume(name, into=(target := {"loader": None, "w": np.zeros(1)}), **world)
+        return target
+
+    assert_same(on_ranks(2, resume), states)
+    assert_all_failed(on_ranks(3, resume), tensorhold.InvalidDataError, "'loader/offsets' differed")
+
+
+def test_a_load_sees_the_threads_own_background_save(client, name):
+    client.async_save(state := noise(8), name)
+    assert_same(client.load(name), state)
+
+
+def test_a_lone_background_save_holds_up_no_other_rank(client, name):
+    first = client.async_save(1, name, step=1, rank=0, world_size=2, timeout=10)
+    late = threading.Timer(0.3, lambda: client.async_save(1, name, step=1, rank=1, world_size=2, timeout=10))
+    late.start()
+    client.async_save(2, f"{name}/lone").result()
+    late.join()
+    assert first.result().version == 1
+
+
 def test_a_process_that_was_replaced_gives_way(server, client, name):
     before = seats_taken(server)
     with ThreadPoolExecutor(1) as pool:

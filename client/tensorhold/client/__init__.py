@@ -115,14 +115,20 @@ class Client(RetentionCalls):
         **paddle_options: Any,
     ) -> Save:
         """The first half of `save`, for those who make the `Source` or commit it in a way of their own."""
-        PaddleSave.of(paddle_options, "save")
-        draft, world = (
-            Draft(bare_name(name), step, {} if metrics is None else metrics, keep=keep),
-            find_world(distributed, rank, world_size),
-        )
-        return Save(
-            self._service(timeout), self._pool.url, draft, world, self._patience(timeout), self._connections
-        )
+        name, world = bare_name(name), find_world(distributed, rank, world_size)
+
+        def start(draft: Draft) -> Save:
+            service, patience = self._service(timeout), self._patience(timeout)
+            return Save(service, self._pool.url, draft, world, patience, self._connections)
+
+        try:
+            PaddleSave.of(paddle_options, "save")
+            draft = Draft(name, step, {} if metrics is None else metrics, keep=keep)
+        except InvalidDataError:
+            # It must still take its turn, or this rank's next save would meet the others' present one.
+            with start(Draft(name, step)).preparing():
+                raise
+        return start(draft)
 
     def load(
         self,
@@ -177,7 +183,7 @@ class Client(RetentionCalls):
         def read(opened: Opened, settle: Settle | None) -> tuple[Opened, Any]:
             source = StoredSource(service, opened, self._connections, remote=True)
             if world:
-                own_keys = into is None and keys is None
+                own_keys = into is None
                 source.tree = tree_of_rank(
                     source.manifest, world, choices, options.selection, own_keys=own_keys
                 )
@@ -186,7 +192,8 @@ class Client(RetentionCalls):
             return opened, deliver(source, options, into, strict, settle)
 
         ref = Ref(bare_name(name), version, step, healthy=bool(healthy))
-        opened, outcome = read_version(service, ref, world, self._patience(timeout), read)
+        background.wait_for_own(ref.name)
+        opened, outcome = read_version(service, self._pool.url, ref, world, self._patience(timeout), read)
         if opened.skipped:
             warnings.warn(f"loaded {opened.version.label}, since {faults_of(opened.skipped)}", stacklevel=2)
         if into is None:

@@ -38,7 +38,9 @@ def _detect() -> tuple[int, int]:
 
 
 def _launch() -> str:
+    if chosen := os.environ.get("TENSORHOLD_RUN_ID"):
+        return chosen
     # Each node's agent counts its own restarts, so the count is the same everywhere only on one node.
     one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
-    variables = ["TORCHELASTIC_RUN_ID", *["TORCHELASTIC_RESTART_COUNT"] * one_node]
+    variables = ["MASTER_PORT", "TORCHELASTIC_RUN_ID", *["TORCHELASTIC_RESTART_COUNT"] * one_node]
     return " ".join(os.environ[variable] for variable in variables if variable in os.environ)

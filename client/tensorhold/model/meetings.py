@@ -68,6 +68,8 @@ class Stage(IntEnum):
 class Failure(msgspec.Struct, frozen=True):
     code: str
     detail: str
+    stays: bool = False
+    """Whether the rank stays a moment, so that those who arrive meanwhile are of the same attempt."""
 
     def error(self) -> Error:
         return BY_CODE.get(self.code, Error)(self.detail)
@@ -79,6 +81,8 @@ class Standing(msgspec.Struct, frozen=True):
     """It grows whenever any rank gets further."""
     message: bytes = b""
     """In MessagePack: the task while WORKING, the outcome when DONE, or a `Failure`."""
+    completed: str = ""
+    """The meeting's id, if it has ended with every rank's delivery."""
 
 
 class HeldPiece(msgspec.Struct, array_like=True, gc=False):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from enum import Enum, auto
 
 import msgspec
 
@@ -17,6 +18,23 @@ from tensorhold.model.tree.walk import tensor_indexes
 
 ByRank = dict[int, Node]
 _encode = msgspec.msgpack.encode
+
+
+class _Role(Enum):
+    ANY = auto()
+    BY_PARAMETER = auto()
+    """An optimizer's dict of its parameters' names."""
+    OF_A_PARAMETER = auto()
+
+
+def _is_divided(nodes: ByRank, role: _Role) -> bool:
+    """Whether the ranks' dicts make one together, as pipeline stages' do, or are each rank's own value."""
+    first = next(iter(nodes.values()))
+    if role is _Role.BY_PARAMETER or all(node[1] == first[1] for node in nodes.values()):
+        return True
+    ordered = any(node[0] == "ordered" for node in nodes.values())
+    spellings = {_encode(node[1] if ordered else sorted(map(_encode, node[1]))) for node in nodes.values()}
+    return len(spellings) == 1 or (role is _Role.ANY and bool(tensor_indexes(*nodes.values())))
 
 
 def merge(holdings: Sequence[Holding]) -> Holding:
@@ -50,7 +68,7 @@ class _Merger:
         self.rank_values: dict[str, list[bytes]] = {}
         self.rank_keys: dict[str, list[int]] = {}
 
-    def merge(self, nodes: ByRank, key: keys.Key) -> Node:
+    def merge(self, nodes: ByRank, key: keys.Key, role: _Role = _Role.ANY) -> Node:
         first = next(iter(nodes.values()))
         kinds = {node[0] if type(node) is list else type(node) for node in nodes.values()}
         if kinds == {int}:
@@ -59,7 +77,8 @@ class _Merger:
             if len({self._contents(rank, tensor) for rank, tensor in nodes.items()}) == 1:
                 return self._tensor(nodes, key)
         elif kinds <= MAPPINGS.keys():
-            return self._mapping(nodes, key)
+            if key is None or _is_divided(nodes, role):
+                return self._mapping(nodes, key, role)
         elif not tensor_indexes(*nodes.values()):
             if len(set(map(_encode, nodes.values()))) == 1:
                 return first
@@ -74,16 +93,21 @@ class _Merger:
         ]
         return next(iter(own.values()))
 
-    def _mapping(self, nodes: ByRank, key: keys.Key) -> Node:
+    def _mapping(self, nodes: ByRank, key: keys.Key, role: _Role) -> Node:
         entries: dict[object, tuple[Node, ByRank]] = {}
         for rank, node in nodes.items():
             for name, name_node, child in zip(build_keys(node[1]), node[1], node[2], strict=True):
                 entries.setdefault(name, (name_node, {}))[1][rank] = child
         merged = []
+        is_optimizer = {"kind", "state"} <= entries.keys()
         for segment, (_, by_rank) in zip(keys.segments(list(entries)), entries.values(), strict=True):
             if len(by_rank) < len(nodes):
                 self.rank_keys[keys.join(key, segment)] = list(by_rank)
-            merged.append(self.merge(by_rank, keys.join(key, segment)))
+            if is_optimizer and segment in ("state", "param_groups"):
+                child_role = _Role.BY_PARAMETER
+            else:
+                child_role = _Role.OF_A_PARAMETER if role is _Role.BY_PARAMETER else _Role.ANY
+            merged.append(self.merge(by_rank, keys.join(key, segment), child_role))
         tag = next(iter(nodes.values()))[0]
         extra = _united([node[3] for node in nodes.values() if node[0] == tag])
         return [tag, [name_node for name_node, _ in entries.values()], merged, extra]

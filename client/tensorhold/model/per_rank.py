@@ -35,15 +35,18 @@ class RankChoices:
 def tree_of_rank(
     manifest: Manifest, world: World, choices: RankChoices, selection: keys.Selection, *, own_keys: bool
 ) -> Node:
-    """With `own_keys`, a world of the same size also gets just the keys that each rank had."""
+    """With `own_keys`, a world of the same size also gets just the keys that each rank had or asks for."""
     same_world, undecided = world.size == manifest.world_size, []
     buffers = set(manifest.model_buffers)
+
+    asked = {path for text in (selection.keys.texts if selection.keys else ()) for path in keys.lineage(text)}
 
     def visit(node: Node, key: keys.Key) -> Node:
         if (
             same_world
             and own_keys
             and key is not None
+            and key not in asked
             and world.rank not in manifest.rank_keys.get(key, [world.rank])
         ):
             return SKIPPED

@@ -63,6 +63,7 @@ class _Job:
     def __init__(self, save: Save) -> None:
         self._save = save
         self._rank = save.rank
+        self.name = save.draft.name
         step = "" if save.draft.step is None else f"step {save.draft.step} of "
         self.label = f"the background save of {step}{save.draft.name!r}"
         self.caller = threading.current_thread()
@@ -81,10 +82,9 @@ class _Job:
 
     def goes_before(self, save: Save) -> bool:
         """Where threads stand for ranks, one rank's part in a save must not wait for another's."""
-        if self._rank is None:
-            return True
-        rank = save.rank
-        return self.caller is threading.current_thread() if rank is None else rank == self._rank
+        return save.rank == self._rank or (
+            None in (save.rank, self._rank) and self.caller is threading.current_thread()
+        )
 
     def run(self) -> None:
         self.handed_over.wait()
@@ -158,6 +158,14 @@ def submit(save: Save, describe: Callable[[], Source]) -> Future[Version]:
 def wait_before(save: Save) -> None:
     """`wait`, for just the saves that must commit before this synchronous one."""
     _drain([job for job in _handed_over() if job.goes_before(save)])
+
+
+def wait_for_own(name: str) -> None:
+    """A thread that loads a name sees what it has saved to it."""
+    if _jobs:
+        _drain(
+            [job for job in _handed_over() if job.name == name and job.caller is threading.current_thread()]
+        )
 
 
 def wait(timeout: float | None = None) -> None:

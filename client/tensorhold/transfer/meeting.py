@@ -26,6 +26,8 @@ class Meeting:
         self._seat = seat
         self._patience = patience
         self._ended = False
+        self.completed = ""
+        """The meeting's id, once every rank has seen it through."""
 
     def attend(self, take_part: Callable[[], T]) -> T:
         """Run `take_part` until a meeting ends. Should it fail first, the other ranks fail too."""
@@ -64,6 +66,7 @@ class Meeting:
 
     def _raise_unless_well(self, standing: Standing) -> None:
         self._ended = standing.stage >= Stage.DONE
+        self.completed = standing.completed
         if standing.stage == Stage.DISCARDED:
             raise _Discarded
         if standing.stage > Stage.DISCARDED:
@@ -77,13 +80,12 @@ class Meeting:
             if self._ended:
                 raise
             code = cause.code if isinstance(cause, Error) else ConflictError.code
-            failure = Failure(
-                code, f"rank {self._seat.world.rank} failed: {str(cause) or repr(cause)}"[:4000]
-            )
+            detail = f"rank {self._seat.world.rank} failed: {str(cause) or repr(cause)}"
+            failure = Failure(code, detail[:4000], stays=isinstance(cause, Exception))
             standing = None
             with contextlib.suppress(Error):
                 standing = self._service.leave(self._seat, failure)
-                while standing.stage == Stage.FAILING and isinstance(cause, Exception):
+                while standing.stage == Stage.FAILING and failure.stays:
                     standing = self._service.wait(self._seat.nonce, standing.stage)
             # An upload that was closed under this rank is only the echo of what happened to another.
             if (

@@ -7,6 +7,7 @@ from tensorhold.model import keys
 from tensorhold.model.meetings import Meetings, Seat, World
 from tensorhold.model.service import Opened, Search, open_found
 from tensorhold.model.versions import Ref, fresh_id
+from tensorhold.transfer.history import history_of
 from tensorhold.transfer.into import Settle
 from tensorhold.transfer.meeting import Meeting
 
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 def read_version(
     service: Meetings,
+    server: str,
     ref: Ref,
     world: World | None,
     patience: float,
@@ -32,7 +34,11 @@ def read_version(
         opened = open_found(service, meeting.join(b"", Search), True)
         return read(opened, lambda spare: meeting.deliver(spare, list[str]))
 
-    return meeting.attend(take_part)
+    try:
+        return meeting.attend(take_part)
+    finally:
+        if meeting.completed:
+            history_of(server, ref.name, world).last_load = meeting.completed
 
 
 def _held_by_all(opened: Opened, spare: list[str]) -> list[str]:

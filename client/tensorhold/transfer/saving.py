@@ -1,19 +1,16 @@
 """A save to a store, alone or as one of several ranks."""
 
 import contextlib
-import itertools
-from collections import defaultdict
 from contextlib import AbstractContextManager
 
 from tensorhold.model.checksums import seal
-from tensorhold.model.meetings import HeldPiece, Holding, Meetings, SaveTask, Seat, World
+from tensorhold.model.meetings import HeldPiece, Holding, Meetings, SaveTask, World
 from tensorhold.model.source import Source
-from tensorhold.model.versions import Draft, Version, fresh_id
+from tensorhold.model.versions import Draft, Version
+from tensorhold.transfer.history import history_of
 from tensorhold.transfer.meeting import Meeting
 from tensorhold.transfer.packs import cut, plan_packs
 from tensorhold.transfer.upload import Attempt, hash_pieces, manifest_of, upload
-
-_stepless_saves: defaultdict[tuple[str, str, int, int], "itertools.count[int]"] = defaultdict(itertools.count)
 
 
 class Save:
@@ -29,11 +26,9 @@ class Save:
         self._workers = workers
         self._meeting: Meeting | None = None
         if world and world.size > 1:
-            # Without a step, only their count tells a late rank's save from the others' next one.
-            count = (
-                next(_stepless_saves[server, draft.name, world.rank, world.size]) if draft.step is None else 0
+            self._meeting = Meeting(
+                service, history_of(server, draft.name, world).seat_for(draft, world), patience
             )
-            self._meeting = Meeting(service, Seat(fresh_id(), world, draft=draft, count=count), patience)
 
     @property
     def is_shared(self) -> bool:

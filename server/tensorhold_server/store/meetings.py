@@ -72,7 +72,11 @@ class RankMeetings(Uploads, Reads):
         with self.parts.catalog.writing() as db:
             row, ended = seating.take_seat(db, seat, b"")
             meeting = meetings.by_id(db, row.meeting)
-            stage = Stage.FAILING if failure and meeting.joined < meeting.world_size else Stage.FAILED
+            stage = (
+                Stage.FAILING
+                if failure and failure.stays and meeting.joined < meeting.world_size
+                else Stage.FAILED
+            )
             seating.end(db, meeting, stage, _encode(failure or seating.overdue(db, meeting)))
         self.parts.garbage_waiting.set()
         return self._after(seat.nonce, meeting.id, *ended)

@@ -109,7 +109,8 @@ def standing(db: Connection, row: SeatRow, meeting: Meeting) -> Standing:
         return Standing(Stage.FAILED, message=_SUPERSEDED)
     if meeting.stage > Stage.WORKING:
         over = meeting.stage == Stage.FAILING and _notice_is_over(meeting)
-        return Standing(Stage.FAILED if over else Stage(meeting.stage), message=meeting.outcome or b"")
+        completed = meeting.id if meeting.delivered == meeting.world_size else ""
+        return Standing(Stage.FAILED if over else Stage(meeting.stage), 0, meeting.outcome or b"", completed)
     progress = (
         meeting.joined + meeting.searched + meeting.delivered + holdings.count(db, meeting.subject or "")
     )
