@@ -1,5 +1,6 @@
 """How long Tensorhold takes to import, and its server to start."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,9 @@ print(imported - start, time.perf_counter() - start)
 
 
 def turn(folder: Path) -> Samples:
-    output = subprocess.check_output([sys.executable, "-c", IMPORTER], text=True)
+    # An installed package has its bytecode. The round that warms up writes it, whatever the environment says.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "code")}
+    output = subprocess.check_output([sys.executable, "-c", IMPORTER], text=True, env=environment)
     yield from zip((IMPORT, CLIENT), map(float, output.split()), strict=True)
     with ExitStack() as stack:
         empty = Path(tempfile.mkdtemp(dir=folder))
