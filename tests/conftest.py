@@ -9,6 +9,8 @@ import tensorhold
 from tests.proxy import Proxy
 from tests.servers import Server
 
+os.environ["JAX_PLATFORMS"] = "cpu"  # before any test imports JAX, which would look for accelerators
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 

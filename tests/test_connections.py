@@ -145,7 +145,7 @@ def test_stalled_clients_block_neither_others_nor_a_stop(start_server):
 
 
 def test_aborted_and_silent_clients_leak_nothing(start_server):
-    server = start_server(idle_timeout=1)
+    server = start_server(idle_timeout=3)
     server.client().save(noise(40), "big")
     stored = server.bulk_files()
 
