@@ -16,7 +16,7 @@ from tensorhold.model.source import Source, Want
 from tensorhold.model.streams import Chunk
 from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.nodes import Node
-from tensorhold.model.tree.walk import tensor_indexes, tensor_keys
+from tensorhold.model.tree.walk import key_of, tensor_indexes
 
 Change = Callable[[TensorSpec], tuple[TensorSpec, Region | None]]
 """Gives the description of what a tensor becomes, and which part of it that is."""
@@ -66,7 +66,7 @@ class DerivedSource(Source):
             try:
                 found = changed.get(alike) or changed.setdefault(alike, change(base.tensors[tensor]))
             except InvalidDataError as error:
-                key = next(key for key, index in tensor_keys(tree) if index == tensor)
+                key = key_of(tree, tensor)
                 raise type(error)(
                     f"cannot take that from {repr(key) if key else 'the tensor'}: {error}"
                 ) from None

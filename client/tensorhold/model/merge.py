@@ -27,6 +27,15 @@ class _Role(Enum):
     OF_A_PARAMETER = auto()
 
 
+def _entries_of(mappings: ByRank) -> dict[object, tuple[Node, ByRank]]:
+    """For each key of any of the mappings, in order of appearance: its node, and the values under it."""
+    entries: dict[object, tuple[Node, ByRank]] = {}
+    for rank, node in mappings.items():
+        for name, name_node, child in zip(build_keys(node[1]), node[1], node[2], strict=True):
+            entries.setdefault(name, (name_node, {}))[1][rank] = child
+    return entries
+
+
 def _is_divided(nodes: ByRank, role: _Role) -> bool:
     """Whether the ranks' dicts make one together, as pipeline stages' do, or are each rank's own value."""
     first = next(iter(nodes.values()))
@@ -94,10 +103,7 @@ class _Merger:
         return next(iter(own.values()))
 
     def _mapping(self, nodes: ByRank, key: keys.Key, role: _Role) -> Node:
-        entries: dict[object, tuple[Node, ByRank]] = {}
-        for rank, node in nodes.items():
-            for name, name_node, child in zip(build_keys(node[1]), node[1], node[2], strict=True):
-                entries.setdefault(name, (name_node, {}))[1][rank] = child
+        entries = _entries_of(nodes)
         merged = []
         is_optimizer = {"kind", "state"} <= entries.keys()
         for segment, (_, by_rank) in zip(keys.segments(list(entries)), entries.values(), strict=True):
@@ -173,14 +179,11 @@ def _united(extras: list[Node]) -> Node:
     mappings = [extra for extra in extras if type(extra) is list and extra[0] in MAPPINGS]
     if not mappings or len(set(map(_encode, extras))) == 1:
         return extras[0]
-    entries: dict[object, tuple[Node, list[Node]]] = {}
-    for node in mappings:
-        for name, name_node, child in zip(build_keys(node[1]), node[1], node[2], strict=True):
-            entries.setdefault(name, (name_node, []))[1].append(child)
+    entries = _entries_of(dict(enumerate(mappings)))
     tag, _, _, extra = mappings[0]
     return [
         tag,
         [name for name, _ in entries.values()],
-        [_united(found) for _, found in entries.values()],
+        [_united(list(found.values())) for _, found in entries.values()],
         extra,
     ]

@@ -15,7 +15,7 @@ from tensorhold.model.source import Source, Want
 from tensorhold.model.tensors import wrapped
 from tensorhold.model.tree.build import Tensors, build_tree
 from tensorhold.model.tree.nodes import Node
-from tensorhold.model.tree.walk import tensor_indexes, tensor_keys
+from tensorhold.model.tree.walk import key_of, tensor_indexes
 
 
 @dataclass
@@ -90,5 +90,5 @@ def _maker(source: Source, index: int, options: LoadOptions) -> tuple[Allocate, 
     try:
         return framework.allocator(spec), framework
     except UnsupportedError as error:
-        key = next(key for key, tensor in tensor_keys(source.tree) if tensor == index)
+        key = key_of(source.tree, index)
         raise UnsupportedError(f"cannot load {key!r}: {error}; choose another framework= or dtype=") from None

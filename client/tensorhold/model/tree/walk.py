@@ -29,6 +29,11 @@ def tensor_keys(node: Node) -> list[tuple[str, int]]:
     return [(key, leaf) for key, leaf in leaves(node) if type(leaf) is int]
 
 
+def key_of(node: Node, tensor: int) -> str:
+    """The first key of a tensor, for a message."""
+    return next(key for key, index in tensor_keys(node) if index == tensor)
+
+
 def tensor_indexes(*roots: Node) -> set[int]:
     found: set[int] = set()
     pending = [list(roots)]
