@@ -164,6 +164,12 @@ def test_values_that_differ_by_rank_are_all_kept(client, name):
     assert_same(on_ranks(2, resume), [own_state(5) | {"at": own_state(0)["at"]}] * 2)
 
 
+def test_selected_rows_that_differ_only_in_height_are_all_kept(client, name):
+    states = [tensorhold.SelectedRows(np.ones((1, 2)), rows=[0], height=height) for height in (5, 6)]
+    save(client, name, 2, states.__getitem__)
+    assert_same(on_ranks(2, lambda rank, world: client.load(name, **world)), states)
+
+
 def test_a_lone_value_may_differ_by_rank(client, name):
     save(client, name, 2, lambda rank: torch.full([2], rank))
     assert on_ranks(2, lambda rank, world: client.load(name, **world).tolist()) == [[0, 0], [1, 1]]

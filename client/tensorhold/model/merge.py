@@ -132,6 +132,7 @@ class _Merger:
             spec.shape,
             spec.lod,
             spec.rows,
+            spec.height,
             *(piece.digests for piece in self._held[rank][tensor]),
         )
 
