@@ -16,7 +16,6 @@ from tensorhold.model.versions import Ref
 from tensorhold.transfer import packs
 from tensorhold.transfer.reading import read_version
 from tensorhold_server.analysis.nans import NO_NAN, has_nan, kind_of
-from tensorhold_server.catalog import versions
 from tensorhold_server.store import examination, scanning, searching
 from tests.checks import flip_byte
 from tests.retaining import BAD, GOOD, listed, pack_of, save, scan, still_store
@@ -110,14 +109,12 @@ def test_the_scan_carries_on_after_a_restart(tmp_path, small_packs, bytes_tested
 
 
 def test_the_scan_gives_way_but_does_not_starve(store, monkeypatch):
-    saved = save(store)
-    with store.parts.catalog.reading() as db:
-        record = versions.by_id(db, saved.id)
+    saved = save(store, 1)
     pacer = scanning.Pacer(store.parts, threading.Event())
     monkeypatch.setattr(scanning, "_YIELD_SECONDS", 200)
     with ThreadPoolExecutor(1) as pool:
         with store.parts.activity.on("a transfer"):
-            waiting = pool.submit(pacer.give_way, record)
+            waiting = pool.submit(pacer.give_way, saved.created.timestamp())
             with pytest.raises(TimeoutError):
                 waiting.result(0.3)
         waiting.result(30)

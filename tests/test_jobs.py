@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.checks import assert_same
+from tests.servers import eventually
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train_fsdp.py"
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
@@ -174,3 +176,29 @@ def test_a_jax_job_of_two_processes_reshards(server, client, name):
         [whole.T[at : at + 2].tolist(), whole[at : at + 2].tolist()] for at in (0, 2)
     ]
     assert len(client.versions(name)) == 1
+
+
+ONE_RANK = """
+import sys, numpy, tensorhold, torch.distributed
+name, meeting_file, rank, value = sys.argv[1:]
+torch.distributed.init_process_group("gloo", f"file://{meeting_file}", rank=int(rank), world_size=2)
+sys.stdin.readline()
+tensorhold.save(tensorhold.Shard(numpy.array([int(value)]), [int(rank)], [2]), name, step=1, distributed=True)
+"""
+
+
+def test_two_torch_jobs_that_look_alike_never_mix(server, client, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ranks = [
+        server.python(ONE_RANK, f"th://{name}", tmp_path / str(job), rank, job, stdin=subprocess.PIPE)
+        for job, rank in [(1, 0), (2, 1), (2, 0), (1, 1)]
+    ]
+    catalog = sqlite3.connect(f"file:{server.data}/catalog.db?mode=ro", uri=True)
+    joined = "SELECT coalesce(sum(joined), 0) FROM meetings WHERE name = ?"
+    with contextlib.closing(catalog):
+        for before, process in enumerate(ranks):
+            print(file=process.stdin, flush=True)
+            eventually(lambda: catalog.execute(joined, [name]).fetchone()[0] > before, 100)  # noqa: B023
+    for process in ranks:
+        process.communicate(timeout=100)
+    assert sorted(client.load(name, version=version).tolist() for version in (1, 2)) == [[1, 1], [2, 2]]

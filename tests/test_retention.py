@@ -14,6 +14,7 @@ from tensorhold_server.catalog.versions import Entry
 from tensorhold_server.settings import Settings
 from tensorhold_server.store import policy, retention
 from tensorhold_server.store.fsck import fsck
+from tensorhold_server.store.scanning import scan_next
 from tests.checks import flip_byte
 from tests.retaining import BAD, collect, listed, pack_of, save, scan, settled, still_store
 from tests.servers import eventually
@@ -96,6 +97,21 @@ def test_versions_without_a_step_have_their_own_rule(store):
         save(store, state=BAD)
         scan(store)
     assert settled(store, "version") == [3, 7, 10, 11, 12]
+
+
+@pytest.mark.parametrize("size", [2, 2**18], ids=["small", "large"])
+def test_quick_saves_without_a_step_never_displace_the_newest_without_nan(store, size):
+    for value in (1, 2, *[np.nan] * 4):
+        save(store, state=np.full(size, value, float))
+    assert 2 in listed(store, "version")
+    assert settled(store, "version") == [2, 4, 5, 6]
+
+
+def test_one_scan_clears_a_pile_of_versions_without_a_step(store):
+    for value in range(8):
+        save(store, state=np.full(2**18, value, float))
+    assert scan_next(store.parts, lambda _: None)
+    assert listed(store, "version") == [6, 7, 8]
 
 
 @pytest.mark.parametrize("step", [None, 1], ids=["without a step", "with one"])

@@ -1,5 +1,6 @@
 """Whether a version has NaN or is damaged. What is found is kept with the pack, for all that share it."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -7,14 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold.model.errors import CorruptError, InvalidDataError
-from tensorhold.model.manifest import PackUse, from_column
+from tensorhold.model.manifest import Manifest, PackUse, from_column
 from tensorhold.model.parallel import run_all
 from tensorhold_server.analysis.nans import has_nan, kind_of
 from tensorhold_server.catalog import health
 from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Record
+from tensorhold_server.store import marks
 from tensorhold_server.store.blocks import checked_blocks
 from tensorhold_server.store.parts import Parts, log, pack_key
+from tensorhold_server.store.retention import displace_stepless
 
 _UNKNOWN, _CLEAN, _NAN = range(3)
 """A pack's findings have one of these for each record, for each kind of float that it was read as."""
@@ -29,6 +32,18 @@ class _Result(NamedTuple):
     """Both are tensors."""
     findings: dict[str, bytes] | None
     """If there are new ones."""
+
+
+def is_free_of_nan(manifest: Manifest, pack: bytes) -> bool:
+    """For a version of one small pack, which is at hand."""
+    for use in manifest.packs:
+        starts = use.index.layout.starts[use.records]
+        for tensor, start, size in zip(
+            use.tensors.tolist(), starts.tolist(), use.sizes.tolist(), strict=True
+        ):
+            if has_nan(kind_of(manifest.tensors[tensor].dtype), memoryview(pack)[start : start + size]):
+                return False
+    return True
 
 
 class Examination:
@@ -108,5 +123,8 @@ class Examination:
                     health.set_findings(db, result.key, result.findings)
             if verdict is not None:
                 health.set_verdict(db, record, verdict, keys)
+            is_stepless = verdict is not None and record.step is None
+            displaced = displace_stepless(self._parts, db, record.name, time.time()) if is_stepless else []
+        marks.leave(self._parts, deleted=displaced)
         if is_news and verdict in (Health.NAN, Health.DAMAGED):
             log.warning("unhealthy", name=record.name, version=record.number, why=verdict.name, keys=keys)

@@ -14,12 +14,13 @@ _decode_metrics = msgspec.msgpack.Decoder(Metrics).decode
 
 
 def surplus_without_step(entries: Sequence[Entry]) -> list[Entry]:
-    """They replace each other at once, like a file. A run that is known to have gone bad keeps one more."""
-    kept, surplus = {entry.health for entry in entries[:STEPLESS_KEPT]}, entries[STEPLESS_KEPT:]
-    spared = None
-    if Health.HEALTHY not in kept and kept != {Health.UNSCANNED}:
-        spared = next((it for it in surplus if it.health in (Health.HEALTHY, Health.UNSCANNED)), None)
-    return [entry for entry in surplus if entry is not spared]
+    """They replace each other like a file, but one that may be the newest without NaN stays."""
+    surplus, outranked = [], False
+    for position, entry in enumerate(entries):
+        if position >= STEPLESS_KEPT and (outranked or entry.health in (Health.NAN, Health.DAMAGED)):
+            surplus.append(entry)
+        outranked = outranked or entry.health == Health.HEALTHY
+    return surplus
 
 
 def surplus_by_rule(entries: Sequence[Entry], keep: Keep) -> list[Entry]:

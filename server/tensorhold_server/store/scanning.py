@@ -5,11 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from sqlalchemy import Connection
+
 from tensorhold.model.errors import Error
 from tensorhold_server.catalog import versions
+from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store.examination import Examination
 from tensorhold_server.store.parts import Parts, log
+from tensorhold_server.store.policy import STEPLESS_KEPT
 
 _QUIET_SECONDS = 0.1
 """A transfer is over when nothing has moved for this long."""
@@ -29,9 +33,9 @@ class Pacer:
         self._stopping = stopping
         self._working_since = time.monotonic()
 
-    def give_way(self, record: Record) -> None:
+    def give_way(self, since: float) -> None:
         """Returns when the store is quiet, or the scan has rested in proportion to the work that it did."""
-        began, age = time.monotonic(), max(time.time() - record.created, 0)
+        began, age = time.monotonic(), max(time.time() - since, 0)
         worked = min(began - self._working_since, _QUIET_SECONDS)
         until = began + max(_YIELD_SECONDS - age, worked * (19 if age < _OVERDUE_SECONDS else 1))
         while not self._stopping.is_set():
@@ -43,20 +47,35 @@ class Pacer:
         raise _Stopped
 
 
-def scan_next(parts: Parts, give_way: Callable[[Record], None]) -> bool:
-    """Scan the oldest version that needs it. Returns whether there was one."""
+def _next_due(db: Connection) -> tuple[Record, float] | None:
+    """The version to scan, and since when it counts as waiting."""
+    if (oldest := versions.oldest_unscanned(db)) is None:
+        return None
+    if oldest.step is None:
+        entries = versions.entries(db, oldest.name, with_step=False)
+        if sum(entry.health == Health.UNSCANNED for entry in entries) > STEPLESS_KEPT:
+            # They pile up until one is found healthy, which lets all before it go unscanned.
+            newest = next(entry for entry in entries if entry.health == Health.UNSCANNED)
+            return versions.by_id(db, newest.id) or oldest, 0
+    return oldest, oldest.created
+
+
+def scan_next(parts: Parts, give_way: Callable[[float], None]) -> bool:
+    """Scan a version that needs it. Returns whether there was one."""
     with parts.catalog.reading() as db:
-        record = None if parts.disagreement else versions.oldest_unscanned(db)
-    if record is None:
+        due = None if parts.disagreement else _next_due(db)
+    if due is None:
         return False
+    record, since = first = due
 
     def still_wanted() -> bool:
-        give_way(record)
+        give_way(since)
         with parts.catalog.reading() as db:
-            return versions.is_unscanned(db, record.id)
+            is_outranked = since and (_next_due(db) or first)[1] == 0
+            return versions.is_unscanned(db, record.id) and not is_outranked
 
     if still_wanted():
-        examination, position = Examination(parts, record, lambda: give_way(record)), 0
+        examination, position = Examination(parts, record, lambda: give_way(since)), 0
         while examination.verdict is None and (not position or still_wanted()):
             examination.read(position, 1)
             position += 1

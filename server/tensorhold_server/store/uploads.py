@@ -18,8 +18,10 @@ from tensorhold.model.streams import Chunk, Reader
 from tensorhold.model.versions import Draft, Version, fresh_id
 from tensorhold_server.blobs import MANIFESTS
 from tensorhold_server.catalog import events, holdings, rules, uploads, versions
+from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store import marks
+from tensorhold_server.store.examination import is_free_of_nan
 from tensorhold_server.store.packs import write_pack
 from tensorhold_server.store.parts import Part, log, pack_key
 from tensorhold_server.store.retention import displace_stepless
@@ -101,7 +103,9 @@ class Uploads(Part):
                     fresh[pack_key(pack_id)] = arrived.fingerprint
                     manifest = manifest.with_packs([msgspec.structs.replace(use, index=arrived)])
                 parts.blobs.write_bytes(manifest_key, seal(manifest))
-                return self._commit(upload, manifest, manifest_key, fresh)
+                # Known at once to be healthy, it displaces the fourth-last with its commit.
+                healthy = draft.step is None and is_free_of_nan(manifest, pack)
+                return self._commit(upload, manifest, manifest_key, fresh, healthy=healthy)
         except BaseException:
             with contextlib.suppress(Error):  # the upload expires anyway
                 self.abort(upload)
@@ -112,7 +116,13 @@ class Uploads(Part):
         return uploads.add(db, draft, time.time() + self.parts.settings.upload_expiry)
 
     def _commit(
-        self, upload: Upload, manifest: Manifest, manifest_key: str, fresh: Mapping[str, bytes | None]
+        self,
+        upload: Upload,
+        manifest: Manifest,
+        manifest_key: str,
+        fresh: Mapping[str, bytes | None],
+        *,
+        healthy: bool = False,
     ) -> Version:
         """`fresh` has the blobs that are durable, but not yet known to be, with their fingerprints."""
         parts = self.parts
@@ -138,6 +148,7 @@ class Uploads(Part):
                     tensor_count=len(manifest.tensors),
                     manifest=manifest_key,
                     holder=upload.id,
+                    health=Health.HEALTHY if healthy else Health.UNSCANNED,
                 )
                 versions.add(db, record)
                 events.add(db, record)
@@ -147,7 +158,8 @@ class Uploads(Part):
                     displaced = displace_stepless(parts, db, draft.name, now)
         marks.leave(parts, [record], terms=new_rule)
         announce(parts, record.name)
-        parts.scan_waiting.set()
+        if not healthy:
+            parts.scan_waiting.set()
         for version_id in displaced:
             parts.displaced.put(version_id)
         log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)
