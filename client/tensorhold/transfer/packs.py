@@ -46,8 +46,10 @@ def cut(source: Source, first: int = 0) -> list[Piece]:
 
 
 def hash_piece(source: Source, piece: Piece) -> bytes:
-    if piece.view is not None and piece.size <= BLOCK_BYTES:
-        return digest(piece.view)
+    if (view := piece.view) is not None:
+        if piece.size <= BLOCK_BYTES:
+            return digest(view)
+        return b"".join([digest(view[at : at + BLOCK_BYTES]) for at in range(0, piece.size, BLOCK_BYTES)])
     hasher = BlockHasher(np.array([0]), np.array([piece.size]))
     for chunk in source.chunks(piece.tensor, piece.box):
         hasher.feed(memoryview(chunk))
