@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.checks import assert_same
+from tests.paddle_rendezvous import rendezvous
 from tests.servers import eventually
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train_fsdp.py"
@@ -47,9 +48,9 @@ def torchrun(environment, size, *arguments):
                     kill_job(launcher)
 
 
-def finish(process):
+def finish(process, status=0):
     lines = process.communicate(timeout=250)[0].splitlines()
-    assert process.returncode == 0
+    assert process.returncode == status
     return lines
 
 
@@ -85,7 +86,7 @@ def test_fsdp_is_killed_in_mid_save_and_resumes_on_4_ranks_and_on_3(server, prox
     assert losses == sorted(losses, reverse=True)
 
 
-def run_pair(server, script, *arguments, environment_of=lambda rank: {}):
+def run_pair(server, script, *arguments, environment_of=lambda rank: {}, status=0):
     with contextlib.ExitStack() as stack:
         processes = []
         for rank in range(2):
@@ -94,7 +95,7 @@ def run_pair(server, script, *arguments, environment_of=lambda rank: {}):
             process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        return [json.loads(finish(process)[-1]) for process in processes]
+        return [json.loads(finish(process, status)[-1]) for process in processes]
 
 
 # The layer is split by columns, which needs no collective: Paddle's rendezvous listens on every interface.
@@ -129,22 +130,66 @@ PADDLE_JOB = """if True:
 """
 
 
-def test_a_paddle_job_of_two_processes_resumes(server, client, name):
-    def environment_of(rank):
-        return {
-            "PADDLE_TRAINER_ID": str(rank),
-            "PADDLE_TRAINERS_NUM": "2",
-            "PADDLE_TRAINER_ENDPOINTS": "127.0.0.1:0,127.0.0.1:0",
-            "PADDLE_CURRENT_ENDPOINT": "127.0.0.1:0",
-        }
+def paddle_environment(rank):
+    return {
+        "PADDLE_TRAINER_ID": str(rank),
+        "PADDLE_TRAINERS_NUM": "2",
+        "PADDLE_TRAINER_ENDPOINTS": "127.0.0.1:0,127.0.0.1:0",
+        "PADDLE_CURRENT_ENDPOINT": "127.0.0.1:0",
+        "PADDLE_DISTRI_BACKEND": "gloo",
+    }
 
-    unbroken = run_pair(server, PADDLE_JOB, name, 0, environment_of=environment_of)
-    resumed = run_pair(server, PADDLE_JOB, name, 7, environment_of=environment_of)
+
+def test_a_paddle_job_of_two_processes_resumes(server, client, name):
+    unbroken = run_pair(server, PADDLE_JOB, name, 0, environment_of=paddle_environment)
+    resumed = run_pair(server, PADDLE_JOB, name, 7, environment_of=paddle_environment)
     assert resumed == [[{step: losses[step] for step in "34"}, *rest] for losses, *rest in unbroken]
     assert unbroken[0][0] != unbroken[1][0]
     whole = client.load(name, framework="numpy")
     assert_same([whole["uneven"], whole["same"]], [np.arange(10, dtype="float32").reshape(5, 2)] * 2)
     assert whole["opt"]["state"]["weight"]["moment1"].shape == (4, 6)
+
+
+PADDLE_REPLICAS = """if True:
+    import json, os, signal, sys, paddle, paddle.distributed as dist, tensorhold
+    from paddle.base import core
+    rank, name, port, seed = int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+    store = core.TCPStore("127.0.0.1", port, is_master=False, world_size=2, timeout=100)
+    core.create_or_get_global_tcp_store = lambda: store
+    dist.init_parallel_env()
+    paddle.seed(seed + rank)
+    layers = paddle.nn.Sequential(paddle.nn.Linear(4, 3), paddle.nn.BatchNorm1D(3), paddle.nn.Linear(3, 1))
+    model, client = paddle.DataParallel(layers), tensorhold.Client()
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+    state = {"model": model, "opt": optimizer}
+    last, losses = client.resume(name, into=state, distributed=True), {}
+    for step in range(last.step + 1 if last else 1, 5):
+        batch = (paddle.arange(20.0).reshape([5, 4]) * (step + 7 * rank)).sin()
+        (loss := (model(batch) - 1.0).square().mean()).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses[step] = loss.item()
+        if step == 2:
+            client.save(state, name, step=step, distributed=True)
+    print(json.dumps([losses, layers[0].weight.tolist(), layers[1]._mean.tolist()]), flush=True)
+    dist.barrier()
+    if not last:
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_paddles_data_parallel_is_killed_and_resumes(server, client, name):
+    def run(seed, status):
+        with rendezvous() as port:
+            return run_pair(
+                server, PADDLE_REPLICAS, name, port, seed, environment_of=paddle_environment, status=status
+            )
+
+    killed = run(0, -signal.SIGKILL)
+    assert run(7, 0) == [[{step: losses[step] for step in "34"}, *rest] for losses, *rest in killed]
+    # The ranks have their own batches and statistics, so only the all-reduce keeps their weights equal.
+    assert [first == second for first, second in zip(*killed, strict=True)] == [False, True, False]
+    assert "0.weight" in client.load(name, framework="numpy")["opt"]["state"]
 
 
 JAX_JOB = """if True:
