@@ -95,7 +95,7 @@ def live_source(
         return encode_tensor
 
     source = BufferSource(encode_tree(state, encoder_for, other, lower_for), tensors, buffers, names, parts)
-    source.model_buffers = survey.model_buffers()
+    source.model_buffers, source.by_parameter = survey.model_buffers(), survey.by_parameter
     return source
 
 

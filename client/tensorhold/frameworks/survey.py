@@ -53,10 +53,16 @@ class Survey:
         self._views: dict[int, Stateful | Optimizer] = {}
         self._models: list[tuple[keys.Key, Model]] = []
         self._tensors: list[tuple[str, Any]] = []
+        self.by_parameter: list[str] = []
+        """The keys of the dicts in which `lowered` gives each parameter an entry."""
 
-    def view(self, value: Any) -> Stateful | Optimizer:
+    def walked(self) -> "Survey":
         if self._unwalked:
             self._walk(self._unwalked.pop(), None, ())
+        return self
+
+    def view(self, value: Any) -> Stateful | Optimizer:
+        self.walked()
         if id(value) not in self._views:
             framework = frameworks.owning(type(value))
             self._views[id(value)] = (framework and framework.view(value)) or Stateful(value)
@@ -75,6 +81,8 @@ class Survey:
             self._models.append((key, view))
         elif isinstance(view, Stateful):
             self._walk(view.state, key, (*above, id(value)))
+        else:
+            self.by_parameter += [keys.join(key, STATE), keys.join(key, OPTIONS)]
 
     def model_buffers(self) -> list[str]:
         return [

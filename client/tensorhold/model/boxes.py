@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 from typing import Any
 
@@ -104,7 +104,13 @@ def cover(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def tiles(boxes: Iterable[Box], shape: Shape) -> bool:
-    """Whether the boxes cover every element exactly once.
+    """Whether the boxes cover every element exactly once."""
+    volume = stretched_volume()
+    return sum(map(volume, boxes)) == volume(Box.whole(shape))
+
+
+def stretched_volume() -> Callable[[Box], int]:
+    """A measure under which boxes add up to their tensor only if they tile it.
 
     Each axis is stretched at random and the volumes are compared: a gap or an overlap would have to
     cancel by chance, about once in 2**64. Comparing the boxes in pairs would take quadratic time.
@@ -115,4 +121,4 @@ def tiles(boxes: Iterable[Box], shape: Shape) -> bool:
     def volume(box: Box) -> int:
         return prod(places[axis, stop] - places[axis, start] for axis, (start, stop) in enumerate(box.spans))
 
-    return sum(map(volume, boxes)) == volume(Box.whole(shape))
+    return volume

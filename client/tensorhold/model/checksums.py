@@ -25,8 +25,14 @@ _ENVELOPE = struct.Struct(f"<4sI{DIGEST_BYTES}s")
 
 def seal(document: object) -> bytes:
     """Encode a document for storage, behind a format version and a checksum."""
-    payload = msgspec.msgpack.encode(document)
-    return _ENVELOPE.pack(_MAGIC, FORMAT_VERSION, digest(payload)) + payload
+    return bytes(seal_uncopied(document))
+
+
+def seal_uncopied(document: object) -> bytearray:
+    sealed = bytearray(_ENVELOPE.size)
+    msgspec.msgpack.Encoder().encode_into(document, sealed, _ENVELOPE.size)
+    _ENVELOPE.pack_into(sealed, 0, _MAGIC, FORMAT_VERSION, digest(memoryview(sealed)[_ENVELOPE.size :]))
+    return sealed
 
 
 def unseal(sealed: bytes, kind: type[T], what: str, damaged: type[Error] = CorruptError) -> T:

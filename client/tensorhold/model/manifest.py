@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from tensorhold.model import limits
-from tensorhold.model.boxes import Box, tiles
+from tensorhold.model.boxes import Box, stretched_volume
 from tensorhold.model.checksums import DIGEST_BYTES, Integers, block_counts, blocks_of, digest
 from tensorhold.model.errors import InvalidDataError, some
 from tensorhold.model.limits import check_limit
@@ -256,7 +256,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         """Refuse a manifest from outside unless each element of each tensor lies in exactly one record."""
         self.check_tree()
         _require(len({pack.index.id for pack in self.packs}) == len(self.packs), "a pack is listed twice")
-        boxes: defaultdict[int, list[Box]] = defaultdict(list)
+        volume, volumes = stretched_volume(), defaultdict[int, int](int)
         for pack in self.packs:
             self._check_pack(pack)
             for piece, box in self.partial_boxes(pack).items():
@@ -264,12 +264,12 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
                 spec = self.tensors[tensor]
                 _require(box.lies_in(spec.shape), "a piece lies outside its tensor")
                 _require(box.size * spec.width == pack.sizes[piece], "a piece and its record differ in size")
-                boxes[tensor].append(box)
-        nothing = [np.empty(0, np.int64)]
-        owners = np.concatenate([pack.tensors for pack in self.packs] or nothing)
-        sizes = np.concatenate([pack.sizes for pack in self.packs] or nothing)
-        faulty = np.flatnonzero(np.bincount(owners, sizes, len(self.tensors)) != self.tensor_sizes).tolist()
-        faulty += [tensor for tensor, parts in boxes.items() if not tiles(parts, self.tensors[tensor].shape)]
+                volumes[tensor] += volume(box)
+        held = np.zeros(len(self.tensors))
+        for pack in self.packs:
+            np.add.at(held, pack.tensors, pack.sizes.astype(float))
+        faulty = np.flatnonzero(held != self.tensor_sizes).tolist()
+        faulty += [at for at, total in volumes.items() if total != volume(Box.whole(self.tensors[at].shape))]
         if faulty:
             raise InvalidDataError(f"the pieces of {some(self.keys_of(faulty))} leave a gap or overlap")
 

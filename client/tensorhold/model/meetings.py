@@ -92,12 +92,14 @@ class HeldPiece(msgspec.Struct, array_like=True, gc=False):
 
 
 class Holding(msgspec.Struct):
-    """What one rank has to save, or all of them together: a manifest without packs, and its pieces."""
+    """What one rank has to save: a manifest without packs, and its pieces."""
 
     manifest: Manifest
     pieces: list[HeldPiece]
     sharded: list[int] = []
     """The tensors of which the rank has only some boxes, or none."""
+    by_parameter: list[str] = []
+    """As in `Source`."""
 
 
 class SaveTask(msgspec.Struct):

@@ -1,7 +1,6 @@
 """Merge what the ranks hold into the tree and tensors of one version."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from enum import Enum, auto
 
 import msgspec
@@ -9,8 +8,8 @@ import msgspec
 from tensorhold.model import keys
 from tensorhold.model.boxes import Box, tiles
 from tensorhold.model.errors import InvalidDataError
+from tensorhold.model.held import Holdings, Part
 from tensorhold.model.manifest import Manifest
-from tensorhold.model.meetings import HeldPiece, Holding
 from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import MAPPINGS, Node, children, with_children
@@ -27,12 +26,21 @@ class _Role(Enum):
     OF_A_PARAMETER = auto()
 
 
-def _entries_of(mappings: ByRank) -> dict[object, tuple[Node, ByRank]]:
-    """For each key of any of the mappings, in order of appearance: its node, and the values under it."""
-    entries: dict[object, tuple[Node, ByRank]] = {}
+class Merged(msgspec.Struct):
+    manifest: Manifest
+    """It has no packs yet."""
+    pieces: list[bytes]
+    """Each tensor's, for `pieces_in`."""
+
+
+def _entries_of(mappings: ByRank) -> dict[object, tuple[Node, list[int], list[Node]]]:
+    """For each key of any of the mappings, in order of appearance: its node, who has it, and their values."""
+    entries: dict[object, tuple[Node, list[int], list[Node]]] = {}
     for rank, node in mappings.items():
         for name, name_node, child in zip(build_keys(node[1]), node[1], node[2], strict=True):
-            entries.setdefault(name, (name_node, {}))[1][rank] = child
+            _, ranks, values = entries.get(name) or entries.setdefault(name, (name_node, [], []))
+            ranks.append(rank)
+            values.append(child)
     return entries
 
 
@@ -46,34 +54,28 @@ def _is_divided(nodes: ByRank, role: _Role) -> bool:
     return len(spellings) == 1 or (role is _Role.ANY and bool(tensor_indexes(*nodes.values())))
 
 
-def merge(holdings: Sequence[Holding]) -> Holding:
+def merge(holdings: Holdings) -> Merged:
     """Raises InvalidDataError, naming the key, if shards leave a gap or disagree."""
     merger = _Merger(holdings)
-    tree = merger.merge({rank: holding.manifest.tree for rank, holding in enumerate(holdings)}, None)
-    buffers = {key for holding in holdings for key in holding.manifest.model_buffers}
+    tree = merger.merge({rank: held.tree for rank, held in enumerate(holdings.ranks)}, None)
     manifest = msgspec.structs.replace(
         Manifest.without_packs(tree, merger.tensors, merger.names),
-        world_size=len(holdings),
+        world_size=len(holdings.ranks),
         rank_values=merger.rank_values,
         rank_keys=merger.rank_keys,
-        model_buffers=sorted(buffers & merger.rank_values.keys()),
+        model_buffers=sorted(holdings.model_buffers & merger.rank_values.keys()),
     )
-    return Holding(manifest, merger.pieces)
+    return Merged(manifest, merger.pieces)
 
 
 class _Merger:
-    def __init__(self, holdings: Sequence[Holding]) -> None:
-        self._manifests = [holding.manifest for holding in holdings]
-        self._sharded = [set(holding.sharded) for holding in holdings]
-        self._held: list[defaultdict[int, list[HeldPiece]]] = [defaultdict(list) for _ in holdings]
-        for held, holding in zip(self._held, holdings, strict=True):
-            for piece in holding.pieces:
-                held[piece.tensor].append(piece)
-        self._merged: dict[Hashable, int] = {}
-        self._specs: dict[TensorSpec, TensorSpec] = {}
+    def __init__(self, holdings: Holdings) -> None:
+        self._ranks = holdings.ranks
+        self._by_parameter = holdings.by_parameter
+        self._merged: dict[bytes, int] = {}
         self.tensors: list[TensorSpec] = []
         self.names: dict[int, str] = {}
-        self.pieces: list[HeldPiece] = []
+        self.pieces: list[bytes] = []
         self.rank_values: dict[str, list[bytes]] = {}
         self.rank_keys: dict[str, list[int]] = {}
 
@@ -81,7 +83,7 @@ class _Merger:
         first = next(iter(nodes.values()))
         kinds = {node[0] if type(node) is list else type(node) for node in nodes.values()}
         if kinds == {int}:
-            if any(tensor in self._sharded[rank] for rank, tensor in nodes.items()):
+            if any(tensor in self._ranks[rank].sharded for rank, tensor in nodes.items()):
                 return self._tensor(nodes, key)
             if len({self._contents(rank, tensor) for rank, tensor in nodes.items()}) == 1:
                 return self._tensor(nodes, key)
@@ -98,25 +100,25 @@ class _Merger:
             )
         own = {rank: self._own(rank, node, key) for rank, node in nodes.items()}
         self.rank_values[keys.ROOT if key is None else key] = [
-            _encode(own[rank]) if rank in own else b"" for rank in range(1, len(self._manifests))
+            _encode(own[rank]) if rank in own else b"" for rank in range(1, len(self._ranks))
         ]
         return next(iter(own.values()))
 
     def _mapping(self, nodes: ByRank, key: keys.Key, role: _Role) -> Node:
         entries = _entries_of(nodes)
         merged = []
-        is_optimizer = {"kind", "state"} <= entries.keys()
-        for segment, (_, by_rank) in zip(keys.segments(list(entries)), entries.values(), strict=True):
-            if len(by_rank) < len(nodes):
-                self.rank_keys[keys.join(key, segment)] = list(by_rank)
-            if is_optimizer and segment in ("state", "param_groups"):
+        for segment, (_, ranks, values) in zip(keys.segments(list(entries)), entries.values(), strict=True):
+            child_key = keys.join(key, segment)
+            if len(ranks) < len(nodes):
+                self.rank_keys[child_key] = ranks
+            if child_key in self._by_parameter:
                 child_role = _Role.BY_PARAMETER
             else:
                 child_role = _Role.OF_A_PARAMETER if role is _Role.BY_PARAMETER else _Role.ANY
-            merged.append(self.merge(by_rank, keys.join(key, segment), child_role))
+            merged.append(self.merge(dict(zip(ranks, values, strict=True)), child_key, child_role))
         tag = next(iter(nodes.values()))[0]
         extra = _united([node[3] for node in nodes.values() if node[0] == tag])
-        return [tag, [name_node for name_node, _ in entries.values()], merged, extra]
+        return [tag, [name_node for name_node, *_ in entries.values()], merged, extra]
 
     def _own(self, rank: int, node: Node, key: keys.Key) -> Node:
         """One rank's value, as it is."""
@@ -126,19 +128,19 @@ class _Merger:
         return with_children(node, [self._own(rank, child, key) for child in below]) if below else node
 
     def _contents(self, rank: int, tensor: int) -> Hashable:
-        spec = self._manifests[rank].tensors[tensor]
+        spec = self._ranks[rank].tensors[tensor]
         return (
             spec.dtype,
             spec.shape,
             spec.lod,
             spec.rows,
             spec.height,
-            *(piece.digests for piece in self._held[rank][tensor]),
+            *(piece.digests for piece in self._ranks[rank].pieces(tensor)),
         )
 
     def _tensor(self, members: dict[int, int], key: keys.Key) -> int:
         """The merged tensor that these ranks' tensors are parts or replicas of."""
-        specs = {rank: self._manifests[rank].tensors[tensor] for rank, tensor in members.items()}
+        specs = {rank: self._ranks[rank].tensors[tensor] for rank, tensor in members.items()}
         first_rank, spec = next(iter(specs.items()))
         for rank, other in specs.items():
             if (other.dtype, other.shape) != (spec.dtype, spec.shape):
@@ -146,33 +148,34 @@ class _Merger:
                     f"{keys.shown(key)} is {spec} on rank {first_rank}, but {other} on rank {rank}"
                 )
         # Keys are tied if every rank that has elements of them has them tied.
-        holders = [(rank, tensor) for rank, tensor in members.items() if self._held[rank][tensor]]
-        index = self._merged.setdefault(tuple(holders or members.items()), len(self.tensors))
+        held = {rank: it for rank, tensor in members.items() if (it := self._ranks[rank].pieces(tensor))}
+        holders = _encode([(rank, members[rank]) for rank in held or members])
+        index = self._merged.setdefault(holders, len(self.tensors))
         if index == len(self.tensors):
-            self.tensors.append(self._specs.setdefault(spec, spec))
-            if name := self._manifests[first_rank].tensor_names.get(members[first_rank]):
+            self.tensors.append(spec)
+            if name := self._ranks[first_rank].names.get(members[first_rank]):
                 self.names[index] = name
-            self.pieces += self._pieces(index, holders, key)
+            self.pieces.append(_encode(self._pieces(index, held, key)))
         return index
 
-    def _pieces(self, index: int, holders: list[tuple[int, int]], key: keys.Key) -> list[HeldPiece]:
-        found: dict[Box | None, tuple[int, bytes]] = {}
-        for rank, tensor in holders:
-            for piece in self._held[rank][tensor]:
-                earlier, digests = found.setdefault(piece.box, (rank, piece.digests))
-                if digests != piece.digests:
+    def _pieces(self, index: int, held: dict[int, list[Part]], key: keys.Key) -> list[Part]:
+        found: dict[tuple[int, ...], tuple[int, Part]] = {}
+        for rank, pieces in held.items():
+            for piece in pieces:
+                earlier, first = found.setdefault(piece.numbers, (rank, piece))
+                if first.digests != piece.digests:
                     raise InvalidDataError(
                         f"ranks {earlier} and {rank} have different values for one shard of {keys.shown(key)}"
                     )
         spec = self.tensors[index]
-        boxes = [box or Box.whole(spec.shape) for box in found]
+        boxes = [piece.box or Box.whole(spec.shape) for _, piece in found.values()]
         if spec.nbytes and not tiles(boxes, spec.shape):
-            held, size = sum(box.size for box in boxes), spec.nbytes // spec.width
-            fault = "leave a gap" if held < size else "overlap"
+            count, size = sum(box.size for box in boxes), spec.nbytes // spec.width
+            fault = "leave a gap" if count < size else "overlap"
             raise InvalidDataError(
-                f"the shards of {keys.shown(key)} {fault}: they have {held:,} elements for {spec}"
+                f"the shards of {keys.shown(key)} {fault}: they have {count:,} elements for {spec}"
             )
-        return [HeldPiece(index, box, digests) for box, (_, digests) in found.items()]
+        return [Part(index, piece.numbers, piece.digests) for _, piece in found.values()]
 
 
 def _united(extras: list[Node]) -> Node:
@@ -184,7 +187,7 @@ def _united(extras: list[Node]) -> Node:
     tag, _, _, extra = mappings[0]
     return [
         tag,
-        [name for name, _ in entries.values()],
-        [_united(list(found.values())) for _, found in entries.values()],
+        [name for name, *_ in entries.values()],
+        [_united(values) for *_, values in entries.values()],
         extra,
     ]

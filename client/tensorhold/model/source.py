@@ -62,6 +62,8 @@ class Source(ABC):
         """For the tensors that are here in boxes, perhaps not all of them, those boxes."""
         self.model_buffers: list[str] = []
         """The keys of a model's buffers, such as batch-norm statistics."""
+        self.by_parameter: list[str] = []
+        """The keys of an optimizer's dicts that have an entry for each of its parameters."""
 
     def boxes(self, tensor: int) -> list[Box]:
         """What this source has of a tensor's elements."""

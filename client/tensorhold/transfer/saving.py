@@ -47,7 +47,7 @@ class Save:
             manifest, pieces = manifest_of(source), cut(source)
             hash_pieces(source, plan_packs(source, pieces), self._workers)
             held = [HeldPiece(piece.tensor, piece.box, piece.digests) for piece in pieces]
-            sealed = seal(Holding(manifest, held, list(source.shards)))
+            sealed = seal(Holding(manifest, held, list(source.shards), source.by_parameter))
 
         def take_part() -> Version:
             task = meeting.join(sealed, SaveTask)

@@ -53,7 +53,7 @@ class Snapshot:
 
     def __init__(self, live: Source) -> None:
         self._tree, self._tensors, self._names = live.tree, live.tensors, live.names
-        self._model_buffers = live.model_buffers
+        self._model_buffers, self._by_parameter = live.model_buffers, live.by_parameter
         self._shards = live.shards
         self._sizes = [spec.nbytes for spec in live.tensors]
         for tensor, boxes in live.shards.items():
@@ -69,7 +69,7 @@ class Snapshot:
             tensor: [*self._laid_out(tensor, boxes)] for tensor, boxes in self._shards.items()
         }
         source = BufferSource(self._tree, self._tensors, buffers, self._names, parts)
-        source.model_buffers = self._model_buffers
+        source.model_buffers, source.by_parameter = self._model_buffers, self._by_parameter
         return source
 
     def release(self) -> None:

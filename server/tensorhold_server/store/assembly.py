@@ -1,23 +1,33 @@
-"""From what the ranks hold to who sends what, and from their packs to one manifest."""
+"""From what the ranks hold to who sends what, and from their packs to one manifest.
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+There may be a million pieces, so they are columns here, in which a checksum of its checksums stands for each.
+"""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from tensorhold.model.checksums import unseal
+from tensorhold.model.checksums import DIGEST_BYTES, Integers, digest, unseal
 from tensorhold.model.errors import InvalidDataError, some
-from tensorhold.model.manifest import Manifest, PackIndex, PackUse, from_column
-from tensorhold.model.meetings import HeldPiece, Holding
+from tensorhold.model.held import Holdings, pieces_in
+from tensorhold.model.manifest import Manifest, PackIndex, PackUse, from_column, to_column
+from tensorhold.model.meetings import Holding
+from tensorhold.model.merge import Merged, merge
 from tensorhold.model.service import NEW, SCATTERED, Reuse
+
+Identities = NDArray[Any]
 
 
 class Plan(msgspec.Struct):
-    merged: Holding
+    merged: Merged
     reused: list[PackIndex]
 
 
-def checked_holding(sealed: bytes) -> Holding:
+def _checked_holding(sealed: bytes) -> Holding:
     holding = unseal(sealed, Holding, "a rank's description", InvalidDataError)
     holding.manifest.check_tree()
     tensors = holding.manifest.tensors
@@ -28,40 +38,77 @@ def checked_holding(sealed: bytes) -> Holding:
     return holding
 
 
-def share_out(holdings: Sequence[Holding], merged: Holding, reuse: Reuse) -> list[list[list[int]]]:
+def _identities(digests: Iterable[bytes]) -> Identities:
+    return np.fromiter(map(digest, digests), f"S{DIGEST_BYTES}")
+
+
+def gather(sealed_holdings: Iterable[bytes]) -> tuple[Merged, list[Identities]]:
+    """The merged version, and each rank's pieces."""
+    holdings, held = Holdings(), []
+    for holding in map(_checked_holding, sealed_holdings):
+        holdings.add(holding)
+        held.append(_identities(piece.digests for piece in holding.pieces))
+    return merge(holdings), held
+
+
+def share_out(held: Sequence[Identities], merged: Merged, reuse: Reuse) -> Iterator[list[list[int]]]:
     """For each rank, its new and its unchanged pieces to send. Equal bytes go once, from the least busy."""
-    wanted = {
-        piece.digests: (home, merged.manifest.tensors[piece.tensor].size_of(piece.box))
-        for piece, home in zip(merged.pieces, from_column(reuse.pack_column).tolist(), strict=True)
-        if home in (NEW, SCATTERED)
-    }
-    holders: defaultdict[bytes, dict[int, int]] = defaultdict(dict)
-    for rank, holding in enumerate(holdings):
-        for position, piece in enumerate(holding.pieces):
-            if piece.digests in wanted:
-                holders[piece.digests].setdefault(rank, position)
-    loads = [0] * len(holdings)
-    shares: list[dict[int, list[int]]] = [{NEW: [], SCATTERED: []} for _ in holdings]
+    homes, tensors = from_column(reuse.pack_column), merged.manifest.tensors
+    sizes = np.fromiter((tensors[it.tensor].size_of(it.box) for it in pieces_in(merged.pieces)), np.int64)
+    identities = _identities(piece.digests for piece in pieces_in(merged.pieces))
+    wanted = np.sort(np.unique(identities, return_index=True)[1])
+    wanted = wanted[np.isin(homes[wanted], (NEW, SCATTERED))]
+    identities = identities[wanted]
+
+    copies = np.concatenate(held)
+    order = copies.argsort(kind="stable")
+    copies.sort()
+    starts, stops = copies.searchsorted(identities), copies.searchsorted(identities, "right")
+    del copies, identities
+    ranks = np.repeat(np.arange(len(held), dtype=np.int32), list(map(len, held)))[order]
     # Where there is no choice comes first. The rest keep their order, so that packs stay alike between saves.
-    for digests in sorted(wanted, key=lambda digests: len(holders[digests]) > 1):
-        rank, (why, size) = min(holders[digests], key=loads.__getitem__), wanted[digests]
-        loads[rank] += size
-        shares[rank][why].append(holders[digests][rank])
-    return [[sorted(group) for group in share.values()] for share in shares]
+    has_choice = ranks[starts] != ranks[stops - 1]
+    loads = np.bincount(ranks[starts[~has_choice]], sizes[wanted[~has_choice]], len(held))
+    for at in np.flatnonzero(has_choice):
+        starts[at] += loads[ranks[starts[at] : stops[at]]].argmin()
+        loads[ranks[starts[at]]] += sizes[wanted[at]]
+    reasons = np.zeros(len(order), np.int8)
+    reasons[order[starts]] = homes[wanted]
+    for share in np.split(reasons, np.cumsum(list(map(len, held)))[:-1]):
+        yield [np.flatnonzero(share == why).tolist() for why in (NEW, SCATTERED)]
+
+
+def _places(indexes: Sequence[PackIndex], merged: Merged) -> tuple[Integers, Integers]:
+    """The pack and the record of each piece."""
+    for index in indexes:
+        index.layout.check()
+    stored = _identities(digests for index in indexes for digests in index.record_digests())
+    wanted = _identities(piece.digests for piece in pieces_in(merged.pieces))
+    order = stored.argsort(kind="stable")
+    stored.sort()
+    found = stored.searchsorted(wanted, "right") - 1
+    is_sent = stored[found] == wanted if len(stored) else np.zeros(len(wanted), bool)
+    if not is_sent.all():
+        lacking = (it.tensor for it, sent in zip(pieces_in(merged.pieces), is_sent, strict=True) if not sent)
+        raise InvalidDataError(f"no rank sent all of {some(merged.manifest.keys_of(lacking))}")
+    firsts, found = np.cumsum([0, *(len(index.layout.sizes) for index in indexes)]), order[found]
+    homes = firsts.searchsorted(found, "right") - 1
+    return homes, found - firsts[homes]
 
 
 def assemble(plan: Plan, delivered: Iterable[PackIndex]) -> Manifest:
-    indexes, manifest = [*plan.reused, *delivered], plan.merged.manifest
-    places: dict[bytes, tuple[int, int]] = {}
-    for home, index in enumerate(indexes):
-        index.layout.check()
-        places.update({digests: (home, record) for record, digests in enumerate(index.record_digests())})
-    if lacking := [piece.tensor for piece in plan.merged.pieces if piece.digests not in places]:
-        raise InvalidDataError(f"no rank sent all of {some(manifest.keys_of(lacking))}")
-    by_home: defaultdict[int, list[HeldPiece]] = defaultdict(list)
-    for piece in plan.merged.pieces:
-        by_home[places[piece.digests][0]].append(piece)
-    return manifest.with_packs(
-        PackUse.of(indexes[home], pieces, [places[piece.digests][1] for piece in pieces])
-        for home, pieces in sorted(by_home.items())
-    )
+    indexes = [*plan.reused, *delivered]
+    columns = [(array("q"), array("q"), array("q")) for _ in indexes]
+    for piece, home, record in zip(
+        pieces_in(plan.merged.pieces), *_places(indexes, plan.merged), strict=True
+    ):
+        records, tensors, boxes = columns[home]
+        records.append(record)
+        tensors.append(piece.tensor)
+        boxes.extend(piece.numbers)
+    packs = []
+    for index in reversed(indexes):
+        records, tensors, boxes = columns.pop()
+        if records:
+            packs.append(PackUse(index, to_column(records), to_column(tensors), to_column(boxes)))
+    return plan.merged.manifest.with_packs(reversed(packs))

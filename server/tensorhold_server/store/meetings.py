@@ -1,22 +1,23 @@
 """Distributed saves and loads: `Meetings` on the store."""
 
 import time
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import msgspec
 from sqlalchemy import Connection
 
-from tensorhold.model.checksums import seal
+from tensorhold.model.checksums import seal_uncopied
 from tensorhold.model.errors import ConflictError, DeadlineError, Error, InvalidDataError, UnavailableError
+from tensorhold.model.held import pieces_in
 from tensorhold.model.manifest import PackIndex
 from tensorhold.model.meetings import Failure, SaveTask, Seat, Stage, Standing
-from tensorhold.model.merge import merge
 from tensorhold.model.service import Search, Upload
 from tensorhold.model.versions import Draft, Ref
 from tensorhold_server.catalog import meetings
 from tensorhold_server.catalog.meetings import Meeting, SeatRow
 from tensorhold_server.store import seating
-from tensorhold_server.store.assembly import Plan, assemble, checked_holding, share_out
+from tensorhold_server.store.assembly import Plan, assemble, gather, share_out
 from tensorhold_server.store.reads import Reads
 from tensorhold_server.store.uploads import Uploads
 
@@ -101,15 +102,14 @@ class RankMeetings(Uploads, Reads):
         with self.parts.catalog.reading(at_one_moment=True) as db:
             if meetings.by_id(db, meeting.id).stage != meeting.stage:
                 return
-            rows, plan = meetings.all_seats(db, meeting.id), meetings.plan(db, meeting.id)
-            messages = [meetings.message(db, row.nonce) for row in rows]
+            rows = meetings.all_seats(db, meeting.id)
         try:
             if meeting.stage == Stage.GATHERING:
-                self._hand_out(meeting, rows, [_decode(message, tuple[Seat, bytes]) for message in messages])
+                self._hand_out(meeting, rows)
             elif meeting.outcome:
                 self._end(meeting, Stage.FAILED, msgspec.Raw(meeting.outcome))
             else:
-                self._end(meeting, Stage.DONE, self._conclude(meeting, plan, messages))
+                self._end(meeting, Stage.DONE, self._conclude(meeting, rows))
         except (UnavailableError, DeadlineError):
             raise
         except Error as error:
@@ -125,19 +125,32 @@ class RankMeetings(Uploads, Reads):
         with self.parts.catalog.writing() as db:
             seating.end(db, meetings.by_id(db, meeting.id), stage, _encode(outcome))
 
-    def _hand_out(self, meeting: Meeting, rows: list[SeatRow], brought: list[tuple[Seat, bytes]]) -> None:
-        first, upload = brought[0][0], None
+    def _messages(self, rows: Iterable[SeatRow], kind: Any) -> Iterator[Any]:
+        """One at a time. If the meeting ends meanwhile they are malformed, which then changes nothing."""
+        for row in rows:
+            with self.parts.catalog.reading() as db:
+                message = meetings.message(db, row.nonce)
+            yield _decode(message, kind)
+
+    def _plan(self, meeting: Meeting, kind: Any) -> Any:
+        with self.parts.catalog.reading() as db:
+            plan = meetings.plan(db, meeting.id)
+        return _decode(plan, kind) if plan else None
+
+    def _hand_out(self, meeting: Meeting, rows: list[SeatRow]) -> None:
+        seats = [seat for seat, _ in self._messages(rows, tuple[Seat, bytes])]
+        first, upload = seats[0], None
         if first.ref:
             if (search := self._choose(meeting, first.ref)).found is None:
                 return
             subject, plan, tasks = search.found.id, b"", [_encode(search)] * len(rows)
         else:
-            holdings = [checked_holding(sealed) for _, sealed in brought]
-            merged = merge(holdings)
-            upload = self.begin(_joint([seat.draft for seat, _ in brought if seat.draft], meeting.id))
-            reuse = self.offer(upload, [piece.digests for piece in merged.pieces])
+            merged, held = gather(sealed for _, sealed in self._messages(rows, tuple[Seat, bytes]))
+            upload = self.begin(_joint([seat.draft for seat in seats if seat.draft], meeting.id))
+            reuse = self.offer(upload, [piece.digests for piece in pieces_in(merged.pieces)])
+            tasks = [_encode(SaveTask(upload, groups)) for groups in share_out(held, merged, reuse)]
             subject, plan = upload.id, _encode(Plan(merged, reuse.packs))
-            tasks = [_encode(SaveTask(upload, groups)) for groups in share_out(holdings, merged, reuse)]
+            del merged, held, reuse  # the catalog is about to copy the plan
         if not self._start_work(meeting, rows, tasks, plan, subject=subject) and upload:
             self.abort(upload)
 
@@ -145,9 +158,7 @@ class RankMeetings(Uploads, Reads):
         """An unfinished search is kept as the meeting's plan, and the next rank that asks carries it on."""
         if not ref.healthy:
             return Search(found=self.open(ref, False).version)
-        with self.parts.catalog.reading() as db:
-            plan = meetings.plan(db, meeting.id)
-        search = self.search(ref, _decode(plan, Search) if plan else Search())
+        search = self.search(ref, self._plan(meeting, Search) or Search())
         if search.found is None:
             with self.parts.catalog.writing() as db:
                 if (meeting := meetings.by_id(db, meeting.id)).stage == Stage.GATHERING:
@@ -167,11 +178,14 @@ class RankMeetings(Uploads, Reads):
                 meetings.move_seat(db, row.nonce, Stage.WORKING, task)
         return True
 
-    def _conclude(self, meeting: Meeting, plan: bytes, deliveries: list[bytes]) -> object:
-        if not plan:
-            first, *others = (_decode(delivery, list[str]) for delivery in deliveries)
+    def _conclude(self, meeting: Meeting, rows: list[SeatRow]) -> object:
+        if (plan := self._plan(meeting, Plan)) is None:
+            first, *others = self._messages(rows, list[str])
             spare = set(first).intersection(*others)
             return [key for key in first if key in spare]
-        indexes = (index for delivery in deliveries for index in _decode(delivery, list[PackIndex]))
-        manifest = assemble(_decode(plan, Plan), indexes)
-        return self.finish(Upload(meeting.subject or "", meeting.id), seal(manifest))
+        indexes = (index for delivery in self._messages(rows, list[PackIndex]) for index in delivery)
+        manifest = assemble(plan, indexes)
+        del plan  # of a million pieces, each of these takes the room that the next one needs
+        sealed = seal_uncopied(manifest)
+        del manifest
+        return self.finish(Upload(meeting.subject or "", meeting.id), cast(bytes, sealed))
