@@ -18,14 +18,22 @@ import tensorhold
 from tensorhold.dcp import StorageReader, StorageWriter
 
 
-def trained(mesh, seed):
+def job_of(mesh, seed):
     """Its shards are uneven, and some are empty."""
     torch.manual_seed(seed)
     model = fully_shard(torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 1)), mesh=mesh)
     optimizer = torch.optim.Adam(model.parameters(), lr=seed / 100)
     model(torch.rand(3, 7)).sum().backward()
     optimizer.step()
-    weights, moments = get_state_dict(model, optimizer)
+    return {"model": model, "opt": optimizer}
+
+
+def trained(mesh, seed):
+    return in_torchs_layout(job_of(mesh, seed))
+
+
+def in_torchs_layout(job):
+    weights, moments = get_state_dict(job["model"], job["opt"])
     return {"model": dict(weights), "opt": moments}
 
 
@@ -38,6 +46,9 @@ def save(url, rank, mesh):
     whole = gathered(state)
     if rank == 0:
         tensorhold.save(whole, f"{url}/whole")
+    tensorhold.save(job_of(mesh, 1), f"{url}/objects", distributed=True)
+    (norm := torch.nn.BatchNorm1d(1)).running_mean.fill_(rank + 5)
+    dcp.save({"norm": norm}, storage_writer=StorageWriter(f"{url}/norm"))
     state |= {"cursor": 10 * rank, "epoch": 7}
     dcp.save(state, storage_writer=StorageWriter(url, step=1))
     for step, kind in enumerate(AsyncCheckpointerType, 2):
@@ -59,13 +70,23 @@ def save(url, rank, mesh):
 
 def load(url, rank, mesh):
     whole = tensorhold.load(f"{url}/whole")
-    for source in (url, f"{url}/whole"):
-        state = trained(mesh, 2)
-        state["model"]["0.weight"] = distribute_tensor(torch.zeros(5, 7), mesh, [Shard(1)])
-        dcp.load(state, storage_reader=StorageReader(source))
+
+    def check(state):
         torch.testing.assert_close(gathered(state["model"]), whole["model"], rtol=0, atol=0)
         torch.testing.assert_close(gathered(state["opt"]["state"]), whole["opt"]["state"], rtol=0, atol=0)
         assert state["opt"]["param_groups"] == whole["opt"]["param_groups"]
+
+    for source in (url, f"{url}/whole", f"{url}/objects"):
+        state = trained(mesh, 2)
+        state["model"]["0.weight"] = distribute_tensor(torch.zeros(5, 7), mesh, [Shard(1)])
+        dcp.load(state, storage_reader=StorageReader(source))
+        check(state)
+    job = job_of(mesh, 2)
+    job["opt"].state.clear()
+    tensorhold.load(url, into=job, keys=list(job), distributed=True)
+    check(in_torchs_layout(job))
+    tensorhold.load(f"{url}/norm", into={"norm": (norm := torch.nn.BatchNorm1d(1))}, distributed=True)
+    assert norm.running_mean == 5
 
     for per_rank, expected in [("first", 0), ({"cursor": "skip"}, None)]:
         dcp.load(own := {"cursor": None}, storage_reader=StorageReader(url, per_rank=per_rank))

@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 
 import tensorhold
 from tensorhold.dcp import SavePlanner, StorageReader, StorageWriter
 from tests.checks import assert_same
+from tests.test_objects import regrouped, torch_job, train_torch, trained, widened
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .*unavailable")
 
@@ -142,6 +144,61 @@ def test_the_name_may_come_from_dcp_and_must_be_one(client, name):
     writer = StorageWriter(f"th://{name}", client=client)
     with pytest.raises(tensorhold.UnsupportedError, match="use_collectives"):
         dcp.save({}, storage_writer=writer, use_collectives=False)
+
+
+def in_torchs_layout(job):
+    weights, moments = get_state_dict(job["model"], job["opt"])
+    return {"model": weights, "opt": moments, "lr": job["lr"]}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+def test_optimizers_go_between_objects_and_torchs_layout(client, name, save, load, kind, rate):
+    """A tied weight has another first name in each order, and one parameter has no state."""
+    first, second, third = (torch_job(order, kind, rate(0.01)) for order in ("abc", "cba", "bac"))
+    client.save(trained(first), name)
+    state = load(in_torchs_layout(second))
+    set_state_dict(
+        second["model"], second["opt"], model_state_dict=state["model"], optim_state_dict=state["opt"]
+    )
+    assert train_torch(second) == train_torch(first)
+    save(
+        in_torchs_layout(second) | {"lr": second["lr"].state_dict()}, SavePlanner() if rate is float else None
+    )
+    assert client.load(name, into=third, exclude="lr").skipped == {}
+    assert train_torch(third, 2) == train_torch(first, 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: torch_job(kind=torch.optim.SGD), "momentum"),
+        (regrouped, "their stored options differ"),
+        (widened, "b.bias.exp_avg"),
+        (lambda: torch_job("abcd"), "d.bias"),
+    ],
+)
+def test_an_optimizer_is_checked_in_either_direction(client, name, save, load, make, cause):
+    saved, job = trained(torch_job()), make()
+    save(in_torchs_layout(saved))
+    with pytest.raises(tensorhold.InvalidDataError, match=cause):
+        client.load(name, into=job, keys="opt")
+    assert not job["opt"].state
+    client.save(saved, name)
+    failure = str(failure_of(load, {"opt": in_torchs_layout(job)["opt"]}))
+    assert cause in failure or "Missing key in checkpoint state_dict: opt.state.d.weight" in failure
+
+
+def test_groups_are_matched_by_their_members_names(client, name, load):
+    client.save(trained(torch_job()), name)
+    groups = [{"params": ["b.weight"], "lr": 0}, {"params": ["b.bias", "a.bias"], "lr": 0}]
+    load({"opt": {"param_groups": groups}})
+    assert groups == [
+        {"params": ["b.weight"], "lr": pytest.approx(0.005)},
+        {"params": ["b.bias", "a.bias"], "lr": pytest.approx(0.01)},
+    ]
+    for members, cause in [([0], "stored by parameter names"), (["z"], "is not stored for 'z'")]:
+        assert cause in str(failure_of(load, {"opt": {"param_groups": [{"params": members, "lr": 0}]}}))
 
 
 def run_ranks(server, size, scenario, name):

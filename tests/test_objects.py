@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -289,11 +290,12 @@ def test_pipeline_stages_load_on_another_number_of_ranks(client, name):
     ("make", "ones", "mean"),
     [(nn.BatchNorm1d, torch.ones, "running_mean"), (paddle.nn.BatchNorm1D, paddle.ones, "_mean")],
 )
-def test_buffers_are_each_ranks_own_or_else_rank_0s(client, name, make, ones, mean):
+@pytest.mark.parametrize("lower", [lambda it: it, lambda it: it.state_dict()], ids=["object", "state dict"])
+def test_buffers_are_each_ranks_own_or_else_rank_0s(client, name, make, ones, mean, lower):
     saved = [make(2) for _ in range(3)]
     for rank, model in enumerate(saved):
         model(ones([4, 2]) * (rank + 1))
-    save(client, name, 3, lambda rank: {"nets": [saved[rank]]})
+    save(client, name, 3, lambda rank: {"nets": [lower(saved[rank])]})
     means = [getattr(model, mean).tolist() for model in saved]
 
     def load(rank, world):
@@ -303,6 +305,77 @@ def test_buffers_are_each_ranks_own_or_else_rank_0s(client, name, make, ones, me
     fresh = [make(2) for _ in range(3)]
     assert on_ranks(3, load) == means
     assert on_ranks(2, load) == [means[0]] * 2
+
+
+def test_parameters_that_differ_by_rank_are_not_taken_for_buffers(client, name):
+    save(client, name, 2, [nn.Linear(2, 2, bias=False).state_dict() for _ in "ab"].__getitem__)
+    with pytest.raises(tensorhold.InvalidDataError, match="'weight' differed among the 2 ranks"):
+        client.load(name, into=nn.Linear(2, 2, bias=False), rank=0, world_size=1)
+
+
+@pytest.mark.parametrize("blank", [dict, lambda: None], ids=["empty", "none"])
+@pytest.mark.parametrize("which", [{}, {"version": 1}], ids=str)
+def test_objects_and_extra_state_get_only_their_ranks_keys(client, name, blank, which):
+    def job(files, **more):
+        (model := Noted(1, 1)).notes = copy.copy(files)
+        return {"loader": Loader(files=files, epoch=0, **more), "model": model}
+
+    def kept(job):
+        return job["loader"].state, job["model"].notes
+
+    saved = [job({f"file{rank}": np.full(2, rank)}, **{f"worker{rank}": rank}) for rank in range(2)]
+    save(client, name, 2, saved.__getitem__)
+    jobs = [job(blank()) for _ in saved]
+    skipped = on_ranks(2, lambda rank, world: client.load(name, into=jobs[rank], **world, **which).skipped)
+    assert skipped == [{}, {}]
+    assert_same(list(map(kept, jobs)), list(map(kept, saved)))
+
+
+def test_stages_within_an_object_may_be_cut_elsewhere(client, name):
+    def stage(layers, scale):
+        weights = {layer: np.full(2, scale * ord(layer)) for layer in layers}
+        return Loader(model=weights, moments={layer: {"mean": -it} for layer, it in weights.items()})
+
+    def load(rank, world):
+        return client.load(name, into=stages[rank], **world).skipped
+
+    save(client, name, 2, lambda rank: stage(["ab", "cd"][rank], 1))
+    stages = [stage("abc", 0), stage("d", 0)]
+    assert on_ranks(2, load) == [{}, {}]
+    assert_same(stages[0].state, stage("abc", 1).state)
+    assert_same(stages[1].state["model"], stage("d", 1).state["model"])
+    stages = [stage("ab", 0), stage("d", 0)]
+    assert_all_failed(on_ranks(2, load), tensorhold.InvalidDataError, "'model/c': it is stored, but no rank")
+
+
+def test_a_dict_is_not_an_optimizer_by_its_keys(client, name):
+    states = [{"kind": "loader", "state": {f"file{rank}": rank}} for rank in range(2)]
+    save(client, name, 2, states.__getitem__)
+    assert client.load(name) == states[0]
+
+
+def test_stages_without_any_state_yet_are_united_in_a_background_save(client, name):
+    stages = [torch_job(order) for order in "ab"]
+    saves = on_ranks(2, lambda rank, world: client.async_save(stages[rank], name, **world).result().version)
+    assert saves == [1, 1]
+    assert list(client.load(name)["opt"]["param_groups"]) == ["a.bias", "a.weight", "b.bias", "b.weight"]
+
+
+def test_options_that_are_integers_are_compared_as_such(round_trip):
+    saved = torch_job()
+    for group, period in zip(saved["opt"].param_groups, (1000, 2000), strict=True):
+        group.update(lr=0.1, initial_lr=0.1, period=period)
+    with pytest.raises(tensorhold.InvalidDataError, match="their stored options differ"):
+        round_trip(saved, into=regrouped())
+
+
+def test_keys_that_a_hook_made_are_kept(round_trip):
+    """torch's own helper cannot do this."""
+    model = nn.Linear(2, 2)
+    model.register_state_dict_post_hook(lambda module, state, *_: state.update({"scales.0": torch.ones(1)}))
+    assert list(round_trip(nn.DataParallel(model))) == ["weight", "bias", "scales.0"]
+    with pytest.raises(AttributeError, match="scales"):
+        get_model_state_dict(model)
 
 
 def distributed(whole, mesh, placements, size=4):

@@ -11,11 +11,12 @@ from tensorhold.client.base import SCHEME, bare_name
 from tensorhold.client.retention import RetentionCalls
 from tensorhold.formats.paddle_options import PaddleLoad, PaddleSave, add_name_table
 from tensorhold.frameworks.live import live_source
+from tensorhold.frameworks.survey import Survey
 from tensorhold.frameworks.world import find_world
 from tensorhold.model.errors import InvalidDataError, NoVersionError
 from tensorhold.model.keys import Selection
 from tensorhold.model.limits import MAX_PAGE
-from tensorhold.model.per_rank import PerRank, RankChoices, tree_of_rank
+from tensorhold.model.per_rank import PerRank, RankChoices, foreign_keys, tree_of_rank
 from tensorhold.model.service import Opened
 from tensorhold.model.versions import Draft, Info, Keep, Ref, Version, faults_of
 from tensorhold.transfer import background
@@ -183,9 +184,14 @@ class Client(RetentionCalls):
         def read(opened: Opened, settle: Settle | None) -> tuple[Opened, Any]:
             source = StoredSource(service, opened, self._connections, remote=True)
             if world:
-                own_keys = into is None
+                options.foreign_keys = foreign_keys(source.manifest, world)
                 source.tree = tree_of_rank(
-                    source.manifest, world, choices, options.selection, own_keys=own_keys
+                    source.manifest,
+                    world,
+                    choices,
+                    options.selection,
+                    own_keys=into is None,
+                    more_buffers=lambda: Survey(into).walked().model_buffers(),
                 )
             if paddle.keep_name_table and into is None:
                 add_name_table(source)

@@ -18,12 +18,16 @@ class Entry(NamedTuple):
     node: Node
 
 
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
 def flatten(tree: Node) -> dict[str, Entry]:
     if _tag(tree) not in MAPPINGS:
         raise UnsupportedError("DCP loads only dicts, and this version is not one; use tensorhold.load")
     entries: dict[str, Entry] = {}
     for entry in _walk(tree, ()):
-        if entries.setdefault(key := ".".join(map(str, entry.path)), entry) is not entry:
+        if entries.setdefault(key := dotted(entry.path), entry) is not entry:
             raise InvalidDataError(f"DCP would call two of the stored values {key!r}; use tensorhold.load")
     return entries
 

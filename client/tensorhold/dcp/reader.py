@@ -1,6 +1,7 @@
 """`dcp.load`: each rank's plan becomes a load into its own tensors."""
 
 import dataclasses
+import functools
 import io
 from collections import defaultdict
 from typing import Any
@@ -12,7 +13,8 @@ from torch.distributed.checkpoint.planner_helpers import _create_read_items
 
 from tensorhold.client import Client
 from tensorhold.dcp.common import Path, Storage, finished, joined
-from tensorhold.dcp.entries import Entry, flatten, tensor_metadata
+from tensorhold.dcp.entries import Entry, dotted, flatten, tensor_metadata
+from tensorhold.dcp.optimizers import Descriptions, StoredOptimizers
 from tensorhold.model.errors import ConflictError, InvalidDataError
 from tensorhold.model.keys import Selection
 from tensorhold.model.meetings import World
@@ -20,6 +22,7 @@ from tensorhold.model.per_rank import PerRank, RankChoices, tree_of_rank
 from tensorhold.model.tensors import Shard
 from tensorhold.model.tree.nodes import SKIPPED, Node
 from tensorhold.model.versions import Ref, Version
+from tensorhold.transfer.aliases import checksum
 from tensorhold.transfer.download import StoredSource
 from tensorhold.transfer.loading import deliver
 from tensorhold.transfer.restore import LoadOptions
@@ -60,7 +63,7 @@ class StorageReader(Storage, checkpoint.StorageReader):  # type: ignore[misc]
         world = World(job.get_rank(), job.get_world_size()) if job.is_initialized() else World(0, 1)
         entries = self._entries(world, RankChoices("first"))
         self._metadata = checkpoint.Metadata(
-            {key: self._describe(entry.node) for key, entry in entries.items()},
+            Descriptions(entries, self._describe),
             planner_data={key: entry.path for key, entry in entries.items()},
             storage_data=self._source.version,
         )
@@ -89,6 +92,12 @@ class StorageReader(Storage, checkpoint.StorageReader):  # type: ignore[misc]
         if version_id != self._source.version.id:
             self._source = self._open(Ref(self.name, id=version_id))
         entries = self._entries(world, self._choices)
+        optimizers = StoredOptimizers(entries)
+        unlisted = [key for item in plan.items if (key := item.storage_index.fqn) not in entries]
+        options = optimizers.options(
+            unlisted, planner, functools.cache(functools.partial(checksum, self._source))
+        )
+        entries = optimizers.tied_state | options | entries
         tensor_items, value_items = [], []
         for item in plan.items:
             if (entry := self._entry(entries, item.storage_index.fqn)) is None:
@@ -119,13 +128,12 @@ class StorageReader(Storage, checkpoint.StorageReader):  # type: ignore[misc]
 
     def _entry(self, entries: dict[str, Entry], key: str) -> Entry | None:
         """None for a value that `per_rank=` skips, alone or with all that is around it."""
-        path = self._metadata.planner_data[key]
-        for length in range(len(path), 0, -1):
-            entry = entries.get(".".join(map(str, path[:length])))
-            if entry and entry.node is SKIPPED:
+        if entry := entries.get(key):
+            return None if entry.node is SKIPPED else entry
+        path = self._metadata.planner_data.get(key, ())
+        for length in range(1, len(path)):
+            if (entry := entries.get(dotted(path[:length]))) and entry.node is SKIPPED:
                 return None
-            if entry and length == len(path):
-                return entry
         raise ConflictError(f"{key!r} is not in {self._source.version.label}, which the other ranks load")
 
     def _describe(self, node: Node) -> Any:

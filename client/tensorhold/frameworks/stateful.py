@@ -11,6 +11,8 @@ State = dict[Any, Any]
 STATE, OPTIONS = "state", "param_groups"
 """The parts of a stored optimizer that have an entry for each parameter."""
 KIND = "kind"
+MEMBERS = ("params", "param_names")
+"""The entries of one of torch's groups that are not options."""
 
 
 def _loader_name(kind: type) -> str | None:

@@ -1,7 +1,9 @@
 """torch's modules and optimizers.
 
-The helpers of `torch.distributed.checkpoint.state_dict` are not used: they step a fresh optimizer to
-give it state, and run the garbage collector at each call.
+The helpers of `torch.distributed.checkpoint.state_dict` are not used. That for optimizers steps a fresh one
+to give it state. `get_model_state_dict` looks each key up as a path of attributes, so it fails on keys that
+a state-dict hook made. It also leaves `DataParallel`'s prefix in the keys and every wrapper's in
+`_metadata`, moves the keys that it renames to the end, and gives no names for parameters.
 """
 
 import copy
@@ -11,12 +13,11 @@ from typing import Any
 
 import torch
 
-from tensorhold.frameworks.stateful import OPTIONS, STATE, Group, Model, Optimizer, State
+from tensorhold.frameworks.stateful import MEMBERS, OPTIONS, STATE, Group, Model, Optimizer, State
 from tensorhold.model.tensors import TensorSpec
 
 _REPLICATORS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
-_MEMBERS = ("params", "param_names")
 _SHARED = "shared_state"
 """Where the entries of `optimizer.state` go that are no parameter's."""
 
@@ -67,7 +68,7 @@ class TorchOptimizer(Optimizer):
         self.groups = [
             Group(
                 live["params"],
-                {option: value for option, value in packed.items() if option not in _MEMBERS},
+                {option: value for option, value in packed.items() if option not in MEMBERS},
                 packed.get("param_names"),
             )
             for live, packed in zip(optimizer.param_groups, self._packed, strict=True)

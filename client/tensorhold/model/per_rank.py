@@ -1,6 +1,6 @@
 """The tree that one rank gets of a version whose ranks had different keys or values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from tensorhold.model import keys
 from tensorhold.model.errors import InvalidDataError, some
@@ -32,12 +32,31 @@ class RankChoices:
         return next(found, None)
 
 
+def foreign_keys(manifest: Manifest, world: World) -> frozenset[str]:
+    """In a world of the same size, the keys that only other ranks had in a dict that this rank had too."""
+    if world.size != manifest.world_size:
+        return frozenset()
+    lacking = {key for key, ranks in manifest.rank_keys.items() if world.rank not in ranks}
+    return frozenset(key for key in lacking if lacking.isdisjoint(keys.lineage(key)[1:]))
+
+
 def tree_of_rank(
-    manifest: Manifest, world: World, choices: RankChoices, selection: keys.Selection, *, own_keys: bool
+    manifest: Manifest,
+    world: World,
+    choices: RankChoices,
+    selection: keys.Selection,
+    *,
+    own_keys: bool,
+    more_buffers: Callable[[], Iterable[str]] = tuple,
 ) -> Node:
-    """With `own_keys`, a world of the same size also gets just the keys that each rank had or asks for."""
+    """With `own_keys`, a world of the same size also gets just the keys that each rank had or asks for.
+
+    `more_buffers` gives the keys that the reader knows to be a model's buffers. It is asked only at need.
+    """
     same_world, undecided = world.size == manifest.world_size, []
     buffers = set(manifest.model_buffers)
+    if not same_world and manifest.rank_values.keys() - buffers:
+        buffers.update(more_buffers())
 
     asked = {path for text in (selection.keys.texts if selection.keys else ()) for path in keys.lineage(text)}
 

@@ -11,6 +11,7 @@ from tensorhold.model import keys
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Source
 from tensorhold.model.tree.nodes import SKIPPED, Node, children, with_children
+from tensorhold.model.tree.walk import keyed_children
 from tensorhold.transfer.aliases import checksum
 from tensorhold.transfer.matcher import (
     Entry,
@@ -20,6 +21,7 @@ from tensorhold.transfer.matcher import (
     is_whole_plain_value,
     stored_entries,
 )
+from tensorhold.transfer.optimizer_layouts import are_equal, in_our_layout
 from tensorhold.transfer.restore import LoadOptions
 from tensorhold.transfer.targets import Change, is_tensor
 
@@ -46,7 +48,7 @@ class ObjectMatcher(Matcher):
             return f"no state dict is stored, but into= has a {type(target).__name__}"
         if isinstance(view, Optimizer):
             try:
-                return self._match_optimizer(node, view, key)
+                return self._match_optimizer(in_our_layout(node), view, key)
             except UnsupportedError as error:
                 return str(error)
         if isinstance(view, Model):
@@ -88,8 +90,11 @@ class ObjectMatcher(Matcher):
         elif isinstance(current, SEQUENCE_TYPES) and children(node) and not is_whole_plain_value(node):
             held = dict(enumerate(current))
         else:
-            return self._fresh(node, key)
-        entries = stored_entries(node, key)
+            return self._fresh(self._own_part(node, key), key)
+        entries = [
+            (name, path, child if name in held else self._own_part(child, path))
+            for name, path, child in stored_entries(node, key)
+        ]
         values = [self._take(child, held.get(name), path, in_place=in_place) for name, path, child in entries]
         places = [
             SKIPPED if child is SKIPPED and name not in held else at
@@ -106,6 +111,15 @@ class ObjectMatcher(Matcher):
 
         return build
 
+    def _own_part(self, node: Node, key: keys.Key) -> Node:
+        """Without the keys that the merge brought in from other ranks. One of those must still take each."""
+        foreign = self._options.foreign_keys
+        if key is not None and key in foreign:
+            self.spare[key] = node
+            return SKIPPED
+        below = keyed_children(node, key) if foreign else []
+        return with_children(node, [self._own_part(child, path) for path, child in below]) if below else node
+
     def _fits(self, node: Node, current: Any) -> bool:
         """A dict of nothing but tensors, such as averaged weights, is held to its keys and shapes."""
         if type(node) is not int:
@@ -118,8 +132,8 @@ class ObjectMatcher(Matcher):
         parts = {name: (child, path) for name, path, child in entries if name in (STATE, OPTIONS)}
         if STATE not in parts or not all(it is SKIPPED or is_mapping(it) for it, _ in parts.values()):
             return (
-                "what is stored is not keyed by parameter names; save the optimizer itself, "
-                "or pass the loaded dict to its load_state_dict()"
+                "what is stored is not keyed by parameter names; save the optimizer itself or what "
+                "torch's get_state_dict() gives, or pass the loaded dict to its load_state_dict()"
             )
         kind = next((child for name, _, child in entries if name == KIND), SKIPPED)
         if kind is not SKIPPED and kind != optimizer.kind:
@@ -188,20 +202,8 @@ class ObjectMatcher(Matcher):
         if not members:
             return _given(group.options)
         name, key, node = members[0]
-        if odd := [path for _, path, other in members if not self._are_equal(node, other)]:
+        if odd := [path for _, path, other in members if not are_equal(node, other, self._checksum)]:
             why = f"into= has it in one group with {name!r}, but their stored options differ"
             self.mismatches |= dict.fromkeys(odd, why)
             return _given(group.options)
         return self._take(node, group.options, key, in_place=False, keep_keys=True)
-
-    def _are_equal(self, first: Node, second: Node) -> bool:
-        """Each pipeline stage stores a tensor of its own for a learning rate that is one."""
-        if first == second:
-            return True
-        if type(first) is type(second) is int:
-            return self._checksum(first) == self._checksum(second)
-        return (
-            type(first) is type(second) is list
-            and len(first) == len(second)
-            and all(map(self._are_equal, first, second))
-        )

@@ -26,6 +26,8 @@ class LoadOptions:
     allow_pickle: bool = False
     slice: Any = None
     sequences: Any = None
+    foreign_keys: frozenset[str] = frozenset()
+    """Other ranks' keys. A part of `into=` that takes any form gets only those that it already has."""
 
     def __post_init__(self) -> None:
         if self.framework is not None:
