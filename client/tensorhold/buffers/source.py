@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from tensorhold.buffers.cuda.buffer import CudaBuffer, Gpu
+from tensorhold.buffers.devices import await_producers, on_devices
 from tensorhold.buffers.host import HostBuffer
 from tensorhold.buffers.sinks import CropSink
-from tensorhold.model.boxes import Box, Shape, runs, split
+from tensorhold.model.boxes import Box, Shape, run_start, runs, split
 from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.parallel import run_all
 from tensorhold.model.source import Readable, Source, Want
@@ -22,7 +24,10 @@ Parts = list[tuple[Box, Readable]]
 
 
 class BufferSource(Source):
-    """`parts` has the buffers of the tensors that are here in boxes. Those in `buffers` go unused."""
+    """`parts` has the buffers of the tensors that are here in boxes. Those in `buffers` go unused.
+
+    Making it waits for the work that the calling thread has queued for any buffers on devices.
+    """
 
     def __init__(
         self,
@@ -36,6 +41,27 @@ class BufferSource(Source):
         self._buffers = buffers
         self._parts = parts or {}
         self.shards = {tensor: [box for box, _ in held] for tensor, held in self._parts.items()}
+        whole = on_devices(buffers)
+        partial = {tensor: on_devices([it for _, it in held]) for tensor, held in self._parts.items()}
+        self.on_device = {*whole, *filter(partial.get, partial)}
+        await_producers([*whole.values(), *(it for found in partial.values() for it in found.values())])
+
+    def on_gpu(self, tensor: int, box: Box | None) -> tuple[Gpu, int] | None:
+        """The address of a box, if its bytes are one run on a GPU."""
+        buffer, start, spec = self._buffers[tensor], 0, self.tensors[tensor]
+        if box is not None or tensor in self._parts:
+            box = box or Box.whole(spec.shape)
+            if not (found := self._holder(tensor, box)):
+                return None
+            if (first := run_start(box.within(found[0]), found[0].shape)) is None:
+                return None
+            buffer, start = found[1], first * spec.width
+        return (buffer.gpu, buffer.address + start) if isinstance(buffer, CudaBuffer) else None
+
+    def _holder(self, tensor: int, box: Box) -> tuple[Box, Readable] | None:
+        if tensor not in self._parts:
+            return Box.whole(self.tensors[tensor].shape), self._buffers[tensor]
+        return next((part for part in self._parts[tensor] if part[0].overlap(box) == box), None)
 
     def views(self, first: int = 0) -> Sequence[memoryview | None]:
         views = [buffer.view for buffer in self._buffers[first:]]
@@ -61,9 +87,8 @@ class BufferSource(Source):
     def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:
         spec = self.tensors[tensor]
         box = box or Box.whole(spec.shape)
-        for held, buffer in self._parts.get(tensor, [(Box.whole(spec.shape), self._buffers[tensor])]):
-            if tensor not in self._parts or held.overlap(box) == box:
-                return self._chunks_of(buffer, spec, box.within(held), held.shape)
+        if found := self._holder(tensor, box):
+            return self._chunks_of(found[1], spec, box.within(found[0]), found[0].shape)
         return self._assembled(tensor, box)
 
     def _assembled(self, tensor: int, box: Box) -> Iterator[Chunk]:
@@ -75,6 +100,10 @@ class BufferSource(Source):
             yield chunk.view
 
     def _chunks_of(self, buffer: Readable, spec: TensorSpec, box: Box, shape: Shape) -> Iterator[Chunk]:
+        if isinstance(buffer, CudaBuffer):
+            starts = ((buffer.address + first * spec.width, length) for first, length in runs(box, shape))
+            yield from buffer.gpu.read((start, start + length * spec.width) for start, length in starts)
+            return
         view = buffer.view
         staging = scratch(
             0 if view is not None else min(spec.nbytes, _STAGING_BYTES if self.repeatable else BLOCK_BYTES)

@@ -140,6 +140,7 @@ class Client(RetentionCalls):
         keys: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] | None = None,
         framework: str | None = None,
+        device: Any = None,
         dtype: Any = None,
         slice: Any = None,
         sequences: Any = None,
@@ -159,7 +160,8 @@ class Client(RetentionCalls):
             healthy: Take the newest such version that is intact and has no NaN, and warn of those skipped.
             keys: Load only these keys, subtrees or globs.
             exclude: Leave these out.
-            framework: "numpy", "torch", "paddle" or "jax". The default is the one that each came from.
+            framework: "numpy", "torch", "paddle", "jax" or "cupy". The default is what each came from.
+            device: "cpu", "cuda", "cuda:N" or a framework's own device. The default is the framework's.
             dtype: Cast the float tensors to this float dtype.
             slice: Take this part of each tensor, such as `numpy.s_[:4, ::2]`.
             sequences: Take these outermost sequences of each LoD tensor, as `(start, stop)`.
@@ -173,7 +175,9 @@ class Client(RetentionCalls):
         """
         paddle = PaddleLoad.of(paddle_options, "load")
         framework = paddle.framework(framework)
-        options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences)
+        options = LoadOptions(
+            Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences, device
+        )
         service, world, choices = (
             self._service(timeout),
             find_world(distributed, rank, world_size),

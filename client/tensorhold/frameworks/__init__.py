@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tensorhold.frameworks.base import Framework
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
 
-NAMES = ("numpy", "torch", "paddle", "jax")
+NAMES = ("numpy", "torch", "paddle", "jax", "cupy")
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 import numpy as np
 
+from tensorhold.buffers.devices import Device
 from tensorhold.buffers.host import StridedBuffer, at_address
 from tensorhold.frameworks.stateful import Optimizer, Stateful
 from tensorhold.model.boxes import Shape
@@ -108,9 +109,13 @@ class Framework(ABC):
     def adopt(self, tensor: Any) -> Adopted:
         """Reach a tensor's memory without copying or changing it, or raise UnsupportedError."""
 
+    def reaches(self, device: Device | None) -> bool:
+        """Whether the framework is one for such a device, or without one, has a default device."""
+        return True
+
     @abstractmethod
-    def allocator(self, spec: TensorSpec) -> Allocate:
-        """A maker of fresh, unfilled tensors on the default device. Raises UnsupportedError."""
+    def allocator(self, spec: TensorSpec, device: Device | None = None) -> Allocate:
+        """A maker of fresh, unfilled tensors, by default on the default device. Raises UnsupportedError."""
 
     def present(self, tensor: Any, spec: TensorSpec, name: str | None) -> Any:
         """Give a fresh tensor the traits and name that it was saved with, without moving its memory."""
@@ -128,7 +133,7 @@ class Framework(ABC):
         """For the framework's models and optimizers, among the objects with a state dict."""
         return None
 
-    def freeze(self, filled: Any, spec: TensorSpec) -> Any:
+    def freeze(self, filled: Any, spec: TensorSpec, device: Device | None = None) -> Any:
         """With `immutable_types`: the tensor for what `allocator` made, once that is filled."""
         return filled
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorhold.buffers.devices import Device
 from tensorhold.buffers.host import EMPTY, HostBuffer, StridedBuffer, at_address
 from tensorhold.frameworks.base import (
     SPEC_CACHE_SIZE,
@@ -22,7 +23,7 @@ from tensorhold.model.source import Buffer
 from tensorhold.model.tensors import BIG_ENDIAN, TensorSpec
 
 
-def _dtype_name(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: np.dtype[Any]) -> str:
     if dtype.name not in dtypes.WIDTHS:
         raise UnsupportedError(f"the dtype {dtype} cannot be stored; convert to a numeric dtype or a list")
     return dtype.name
@@ -32,7 +33,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 def _spec(kind: type, dtype: np.dtype[Any], shape: Shape) -> TensorSpec:
     if kind not in (np.ndarray, np.memmap):
         raise UnsupportedError(f"a {kind.__name__} is more than its elements; store numpy.asarray() of it")
-    return TensorSpec(_dtype_name(dtype), shape, traits=() if dtype.isnative else (BIG_ENDIAN,))
+    return TensorSpec(dtype_name(dtype), shape, traits=() if dtype.isnative else (BIG_ENDIAN,))
 
 
 def _revive_dtype(state: tuple[str, str]) -> np.dtype[Any]:
@@ -44,7 +45,7 @@ class Adapter(Framework):
     name = "numpy"
     tensor_type = np.ndarray
     objects: ClassVar = {
-        "dtype": ObjectCodec(np.dtype, lambda dtype: (_dtype_name(dtype), dtype.byteorder), _revive_dtype)
+        "dtype": ObjectCodec(np.dtype, lambda dtype: (dtype_name(dtype), dtype.byteorder), _revive_dtype)
     }
 
     def adopt(self, tensor: NDArray[Any]) -> Adopted:
@@ -57,7 +58,12 @@ class Adapter(Framework):
         elements = tensor if spec.traits else tensor.view(dtypes.opaque(spec.width))
         return spec, StridedBuffer(elements), Memory(address, spec, tensor.strides), None
 
-    def allocator(self, spec: TensorSpec) -> Allocate:
+    def reaches(self, device: Device | None) -> bool:
+        return not (device and device.is_gpu)
+
+    def allocator(self, spec: TensorSpec, device: Device | None = None) -> Allocate:
+        if not self.reaches(device):
+            raise UnsupportedError("NumPy's arrays cannot lie on a GPU")
         dtype, shape, size = dtypes.to_numpy(spec.dtype), spec.shape, spec.nbytes
         if BIG_ENDIAN in spec.traits and dtype.isbuiltin == 1:
             dtype = dtype.newbyteorder(">")

@@ -1,13 +1,15 @@
 """PaddlePaddle tensors."""
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import paddle
 
+from tensorhold.buffers.boxed import BoxedBuffer
+from tensorhold.buffers.cuda.buffer import CudaBuffer
+from tensorhold.buffers.devices import Device, OnDevice, Producer
 from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address
 from tensorhold.formats import dense
 from tensorhold.frameworks import paddle_shards
@@ -25,7 +27,7 @@ from tensorhold.frameworks.base import (
 from tensorhold.frameworks.paddle_objects import PaddleModel, PaddleOptimizer, innermost
 from tensorhold.frameworks.stateful import Optimizer, Stateful
 from tensorhold.model import lod as lods
-from tensorhold.model.boxes import Shape
+from tensorhold.model.boxes import Box, Shape
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Buffer
 from tensorhold.model.tensors import REQUIRES_GRAD, DenseTensor, SelectedRows, TensorSpec
@@ -75,37 +77,55 @@ def _host_buffer(tensor: paddle.Tensor, memory: Memory) -> Buffer:
     )
 
 
-class StagedBuffer:
-    """A tensor on a device, reached through a whole copy on the host that is made at the first use."""
+@functools.cache
+def _producer(place: str) -> Producer:
+    name = place.removeprefix("Place(").removesuffix(")")
+    return lambda: paddle.device.current_stream(name).synchronize()
 
-    view = None
 
-    def __init__(self, tensor: paddle.Tensor, spec: TensorSpec) -> None:
-        self._tensor, self._spec = tensor, spec
-        self._lock = threading.Lock()
-        self._unwritten = spec.nbytes
-        self._staged: tuple[paddle.Tensor, Buffer] | None = None
+def _on_device(tensor: paddle.Tensor, spec: TensorSpec) -> tuple[Buffer, Memory]:
+    place = tensor.place
+    memory, producer = _memory(tensor, spec, str(place)), _producer(str(place))
+    if place.is_gpu_place() and memory.strides is None and not paddle.is_compiled_with_rocm():
+        return CudaBuffer(place.gpu_device_id(), memory.address, producer, tensor.detach()), memory
+    return CopyingBuffer(tensor, spec, producer), memory
 
-    def _stage(self) -> tuple[paddle.Tensor, Buffer]:
-        if self._staged is None:
-            copy = self._tensor.detach()._copy_to(paddle.CPUPlace(), True)
-            self._staged = copy, _host_buffer(copy, _memory(copy, self._spec))
-        return self._staged
 
-    def copy_out(self, offset: int, into: memoryview) -> None:
-        with self._lock:
-            self._stage()[1].copy_out(offset, into)
-            if offset + len(into) == self._spec.nbytes:
-                self._staged = None
+def _empty(spec: TensorSpec, shape: Shape, place: Any) -> paddle.Tensor:
+    if spec.dtype in _UNSIGNED:
+        tensor = paddle.from_dlpack(np.empty(shape, spec.dtype))
+        return tensor if isinstance(place, paddle.CPUPlace) else tensor._copy_to(place, True)
+    # `paddle.empty` calls this too, after checks of its arguments that cost more.
+    return paddle._C_ops.empty(shape, getattr(paddle, spec.dtype), place)
 
-    def copy_in(self, offset: int, data: memoryview) -> None:
-        with self._lock:
-            copy, buffer = self._stage()
-            buffer.copy_in(offset, data)
-            self._unwritten -= len(data)
-            if not self._unwritten:
-                self._tensor.detach()[...] = copy._copy_to(self._tensor.place, True)
-                self._staged = None
+
+def _place(device: Device) -> Any:
+    if not device.is_gpu:
+        return paddle.CPUPlace()
+    device.require_among(paddle.device.cuda.device_count(), "Paddle")
+    if device.ordinal is not None:
+        return paddle.CUDAPlace(device.ordinal)
+    current = paddle.get_device()
+    return paddle.CUDAPlace(int(current.removeprefix("gpu:")) if current.startswith("gpu:") else 0)
+
+
+class CopyingBuffer(BoxedBuffer, OnDevice):
+    """A tensor that only Paddle can read: one that is strided on a GPU, or on a device without CUDA."""
+
+    def __init__(self, tensor: paddle.Tensor, spec: TensorSpec, producer: Producer) -> None:
+        super().__init__(spec.shape, spec.width)
+        self._tensor, self._spec = tensor.detach(), spec
+        self.producer = producer
+
+    def read_box(self, box: Box, into: memoryview) -> None:
+        part = self._tensor[box.index].contiguous()._copy_to(paddle.CPUPlace(), True)
+        at_address(part.data_ptr(), len(into), part).copy_out(0, into)
+
+    def write_box(self, box: Box, data: memoryview) -> None:
+        part = _empty(self._spec, box.shape, paddle.CPUPlace())
+        at_address(part.data_ptr(), len(data), part).copy_in(0, data)
+        self._tensor[box.index] = part._copy_to(self._tensor.place, True)
+        self.producer()
 
 
 class Adapter(Framework):
@@ -142,9 +162,9 @@ class Adapter(Framework):
             return spec, EMPTY, Memory(id(tensor), spec), tensor.name
         if not tensor._is_initialized():
             raise UnsupportedError("it has no memory yet; initialize it first")
-        if (place := tensor.place).is_cpu_place():
+        if (place := tensor.place).is_cpu_place() or place.is_cuda_pinned_place():
             return spec, _host_buffer(tensor, memory := _memory(tensor, spec)), memory, tensor.name
-        return spec, StagedBuffer(tensor, spec), _memory(tensor, spec, str(place)), tensor.name
+        return spec, *_on_device(tensor, spec), tensor.name
 
     def local_part(self, tensor: paddle.Tensor) -> Any:
         return paddle_shards.local_part(tensor)
@@ -156,19 +176,16 @@ class Adapter(Framework):
         has_accumulators = type(innermost(value)).state_dict is paddle.optimizer.Optimizer.state_dict
         return PaddleOptimizer(value) if has_accumulators else None
 
-    def allocator(self, spec: TensorSpec) -> Allocate:
-        dtype, shape = _dtype(spec.dtype), spec.shape
+    def allocator(self, spec: TensorSpec, device: Device | None = None) -> Allocate:
+        _dtype(spec.dtype)
+        shape, place = spec.shape, _place(device) if device else None
         if len(shape) > dense.MAX_RANK:
             raise UnsupportedError(f"Paddle has no tensors of {len(shape)} dimensions")
         if not paddle.in_dynamic_mode():
             raise UnsupportedError("Paddle is in static mode; call paddle.disable_static()")
 
         def allocate() -> tuple[paddle.Tensor, Buffer]:
-            if spec.dtype in _UNSIGNED:
-                tensor = paddle.from_dlpack(np.empty(shape, spec.dtype))
-            else:
-                # `paddle.empty` calls this too, after checks of its arguments that cost more.
-                tensor = paddle._C_ops.empty(shape, dtype, paddle.framework._current_expected_place_())
+            tensor = _empty(spec, shape, place or paddle.framework._current_expected_place_())
             if spec.nbytes and tensor.place.is_cpu_place():
                 return tensor, fresh_at_address(tensor.data_ptr(), spec.nbytes, tensor)
             return tensor, self.adopt(tensor)[1]

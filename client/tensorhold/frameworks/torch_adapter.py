@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import torch
 
 from tensorhold.buffers.boxed import BoxedBuffer
+from tensorhold.buffers.cuda.buffer import CudaBuffer
+from tensorhold.buffers.devices import Device, OnDevice, Producer
 from tensorhold.buffers.host import EMPTY, at_address, fresh_at_address
 from tensorhold.frameworks.base import (
     SPEC_CACHE_SIZE,
@@ -70,15 +72,38 @@ def _not_dense(tensor: torch.Tensor) -> str:
     return f"it is not a dense tensor; store {way_out} instead"
 
 
+@functools.cache
+def _producer(device: torch.device) -> Producer:
+    if device.type == "cuda":
+        return lambda: torch.cuda.current_stream(device).synchronize()
+    return lambda: torch.accelerator.synchronize(device)
+
+
+def _on_device(tensor: torch.Tensor, spec: TensorSpec, address: int) -> tuple[Buffer, Memory]:
+    device, lazy = tensor.device, (tensor.is_conj(), tensor.is_neg())
+    strides = None if tensor.is_contiguous() else in_bytes(tensor.stride(), spec)
+    memory = Memory(address, spec, strides, (device, *lazy))
+    # A build for ROCm calls its devices "cuda" too.
+    if device.type == "cuda" and strides is None and not any(lazy) and not torch.version.hip:
+        return CudaBuffer(device.index, address, _producer(device), tensor.untyped_storage()), memory
+    return (CopyingBuffer if tensor.is_cpu else DeviceCopyingBuffer)(tensor), memory
+
+
+def _torch_device(device: Device | None) -> torch.device:
+    if device and device.is_gpu:
+        device.require_among(torch.cuda.device_count(), "PyTorch")
+        return torch.device("cuda", device.ordinal)
+    default = torch.get_default_device()
+    # A meta tensor would drop the values.
+    return torch.device("cpu") if device or default.type == "meta" else default
+
+
 class CopyingBuffer(BoxedBuffer):
-    """A tensor that only torch can read: one on a device, or a lazily conjugated or negated view."""
+    """A tensor that only torch can read, such as a lazily conjugated or negated view."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         super().__init__(tuple(tensor.shape), tensor.element_size())
         self._tensor = tensor.detach()
-        if not tensor.is_cpu:
-            # The copies run on other threads, whose streams do not wait for the caller's.
-            torch.get_device_module(tensor.device).synchronize(tensor.device)
 
     def _over(self, memory: memoryview, box: Box) -> torch.Tensor:
         return torch.frombuffer(memory, dtype=self._tensor.dtype).view(box.shape)
@@ -91,6 +116,18 @@ class CopyingBuffer(BoxedBuffer):
         with torch.inference_mode():
             writable = memoryview(bytearray(data)) if data.readonly else data
             self._tensor[box.index].copy_(self._over(writable, box))
+
+
+class DeviceCopyingBuffer(CopyingBuffer, OnDevice):
+    """One that is strided on a GPU, or on a device without CUDA."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self.producer = _producer(tensor.device)
+
+    def write_box(self, box: Box, data: memoryview) -> None:
+        super().write_box(box, data)
+        self.producer()  # a kernel spreads the elements, on this thread's stream
 
 
 class Adapter(Framework):
@@ -118,13 +155,7 @@ class Adapter(Framework):
         if not spec.nbytes:
             return spec, EMPTY, Memory(id(tensor), spec), None
         if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
-            reading = (tensor.device, tensor.is_conj(), tensor.is_neg())
-            return (
-                spec,
-                CopyingBuffer(tensor),
-                Memory(address, spec, in_bytes(tensor.stride(), spec), reading),
-                None,
-            )
+            return spec, *_on_device(tensor, spec, address), None
         # The storage is held, and not the tensor, which another thread may point at other memory.
         if tensor.is_contiguous():
             return (
@@ -146,12 +177,9 @@ class Adapter(Framework):
             return TorchOptimizer(value)
         return TorchModel(value) if isinstance(value, torch.nn.Module) else None
 
-    def allocator(self, spec: TensorSpec) -> Allocate:
-        dtype, size = _dtype(spec.dtype), spec.nbytes
-        device = torch.get_default_device()
-        # A meta tensor would drop the values.
-        device = torch.device("cpu") if device.type == "meta" else device
-        make = functools.partial(torch.empty, *spec.shape or [()], dtype=dtype, device=device)
+    def allocator(self, spec: TensorSpec, device: Device | None = None) -> Allocate:
+        dtype, size, place = _dtype(spec.dtype), spec.nbytes, _torch_device(device)
+        make = functools.partial(torch.empty, *spec.shape or [()], dtype=dtype, device=place)
 
         def allocate_on_host() -> tuple[torch.Tensor, Buffer]:
             tensor = make()
@@ -161,7 +189,7 @@ class Adapter(Framework):
             tensor = make()
             return tensor, self.adopt(tensor)[1]
 
-        return allocate_on_host if device.type == "cpu" and size else allocate_anywhere
+        return allocate_on_host if place.type == "cpu" and size else allocate_anywhere
 
     def present(self, tensor: torch.Tensor, spec: TensorSpec, name: str | None) -> torch.Tensor:
         if PARAMETER in spec.traits:

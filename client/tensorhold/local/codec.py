@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorhold import frameworks
+from tensorhold.buffers.devices import OnDevice
 from tensorhold.buffers.source import BufferSource
 from tensorhold.formats import dense
 from tensorhold.formats.exports import Export
@@ -106,12 +107,14 @@ def _decoder(spec: TensorSpec, start: int, kind: type) -> Callable[[bytes], Any]
         return lambda data: np.ndarray(shape, dtype, data, start).copy()
     framework = frameworks.of_tensor(kind)
     assert framework is not None
-    if framework.name == "torch":  # its allocator holds the default device, which may change
-        return lambda data: decode(MemoryInput(data), "torch")
+    if framework.name in ("torch", "cupy"):  # its allocator holds the default device, which may change
+        return lambda data: decode(MemoryInput(data), framework.name)
     allocate = framework.allocator(spec)
 
     def make(data: bytes) -> Any:
         tensor, buffer = allocate()
+        if isinstance(buffer, OnDevice):
+            buffer.producer()
         buffer.copy_in(0, memoryview(data)[start:])
         return tensor
 

@@ -33,6 +33,7 @@ def load(
     keys: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     framework: str | None = None,
+    device: Any = None,
     dtype: Any = None,
     slice: Any = None,
     sequences: Any = None,
@@ -43,7 +44,7 @@ def load(
 ) -> Any:
     paddle = PaddleLoad.of(paddle_options, "a load from a file or buffer")
     framework = paddle.framework(framework)
-    options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences)
+    options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences, device)
     with opened(place, files.Wishes(paddle, allow_pickle, framework)) as source:
         outcome = deliver(source, options, into, strict)
     return outcome if into is None else LoadedFile(outcome)

@@ -62,6 +62,8 @@ class Source(ABC):
         """For the tensors that are here in boxes, perhaps not all of them, those boxes."""
         self.model_buffers: list[str] = []
         """The keys of a model's buffers, such as batch-norm statistics."""
+        self.on_device: set[int] = set()
+        """The tensors that cross a bus each time they are read."""
 
     def boxes(self, tensor: int) -> list[Box]:
         """What this source has of a tensor's elements."""

@@ -16,6 +16,8 @@ def deliver(
     """Fresh state, or, having filled `into`, why each skipped key was skipped."""
     if into is not None and options.framework is not None:
         raise InvalidDataError("framework= is for fresh tensors; those of into= keep their own")
+    if into is not None and options.device is not None:
+        raise InvalidDataError("device= is for fresh tensors; those of into= stay where they are")
     tree = select(source.tree, options.selection)
     source = narrowed(source, tree, options.dtype, options.slice, options.sequences)
     if into is not None:

@@ -90,7 +90,7 @@ class PackPlan:
                 yield b"".join(gathered)
             else:
                 yield b"".join([*gathered, header])
-                yield from self._source.chunks(piece.tensor, piece.box)
+                yield from [piece.view] if piece.view else self._source.chunks(piece.tensor, piece.box)
             gathered, gathered_bytes = [], 0
         if gathered:
             yield b"".join(gathered)

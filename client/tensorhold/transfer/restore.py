@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorhold import frameworks
+from tensorhold.buffers.cuda.inflow import read_into
+from tensorhold.buffers.devices import Device
 from tensorhold.frameworks.base import Allocate, Framework
 from tensorhold.frameworks.objects import revive_object
 from tensorhold.model import dtypes, keys
@@ -26,10 +28,13 @@ class LoadOptions:
     allow_pickle: bool = False
     slice: Any = None
     sequences: Any = None
+    device: Any = None
 
     def __post_init__(self) -> None:
         if self.framework is not None:
             frameworks.named(self.framework)
+        if self.device is not None:
+            self.device = Device.parse(self.device)
         if self.dtype is not None:
             self.dtype = dtypes.parse(self.dtype)
             if self.dtype not in dtypes.FLOATS:
@@ -48,7 +53,7 @@ class LoadOptions:
 def restore(source: Source, options: LoadOptions) -> Any:
     wants: list[Want] = []
     finish = prepare(source, options, source.tree, None, wants)
-    source.read(wants)
+    read_into(source, wants)
     return finish()
 
 
@@ -77,18 +82,24 @@ def prepare(
     def finish() -> Any:
         for index, framework in immutable:
             spec = source.tensors[index]
-            tensors[index] = wrapped(framework.freeze(tensors[index], spec), spec)
+            tensors[index] = wrapped(framework.freeze(tensors[index], spec, options.device), spec)
         return options.build(node, tensors, key) if immutable else state
 
     return finish
 
 
+def _default_framework(saved_from: str, device: Device | None) -> str:
+    """NumPy and CuPy stand in for each other, and for a framework that is not installed."""
+    usable = (name for name in (saved_from, "numpy", "cupy") if frameworks.installed(name))
+    return next((name for name in usable if frameworks.named(name).reaches(device)), "numpy")
+
+
 def _maker(source: Source, index: int, options: LoadOptions) -> tuple[Allocate, Framework]:
     spec = source.tensors[index]
-    name = options.framework or (spec.framework if frameworks.installed(spec.framework) else "numpy")
-    framework = frameworks.named(name)
+    framework = frameworks.named(options.framework or _default_framework(spec.framework, options.device))
     try:
-        return framework.allocator(spec), framework
+        return framework.allocator(spec, options.device), framework
     except UnsupportedError as error:
         key = key_of(source.tree, index)
-        raise UnsupportedError(f"cannot load {key!r}: {error}; choose another framework= or dtype=") from None
+        choices = "framework=, dtype= or device=" if options.device else "framework= or dtype="
+        raise UnsupportedError(f"cannot load {key!r}: {error}; choose another {choices}") from None

@@ -10,6 +10,7 @@ from tensorhold.model.versions import Draft, Version
 from tensorhold.transfer.history import history_of
 from tensorhold.transfer.meeting import Meeting
 from tensorhold.transfer.packs import cut, plan_packs
+from tensorhold.transfer.snapshot import Snapshot
 from tensorhold.transfer.upload import Attempt, hash_pieces, manifest_of, upload
 
 
@@ -43,6 +44,14 @@ class Save:
         """Returns once the version is durable, which is when every rank has done its part."""
         if (meeting := self._meeting) is None:
             return upload(source, self._service, self.draft, self._workers)
+        if source.on_device:
+            # Every checksum is needed before any byte is sent, and the bytes should cross the bus once.
+            with self.preparing():
+                snapshot = Snapshot(source)
+            try:
+                return self.commit(snapshot.source())
+            finally:
+                snapshot.release()
         with self.preparing():
             manifest, pieces = manifest_of(source), cut(source)
             hash_pieces(source, plan_packs(source, pieces), self._workers)

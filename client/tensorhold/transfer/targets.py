@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tensorhold import frameworks
+from tensorhold.buffers.cuda.inflow import read_into
 from tensorhold.frameworks.base import Distributed, Framework
 from tensorhold.frameworks.live import framework_of_data
 from tensorhold.model import keys
@@ -33,7 +34,9 @@ class Targets:
     def fill(self) -> None:
         targets = list(self._targets.values())
         try:
-            self._source.read([Want(each.tensor, each.box, each.buffer) for each in targets] + self.fresh)
+            read_into(
+                self._source, [Want(each.tensor, each.box, each.buffer) for each in targets] + self.fresh
+            )
         finally:
             for framework, tensors in self._written.items():
                 framework.written(tensors)
@@ -73,7 +76,7 @@ class Targets:
             return "the LoD differs; give a tensorhold.DenseTensor, which takes the stored one"
         if memory.overlaps_itself:
             return "its elements share memory, as in a broadcast view"
-        if framework.immutable_types or not framework.is_writable(tensor):
+        if not framework.is_writable(tensor):
             return "it is read-only"
         if in_wrapper:
             filled = DenseTensor(tensor) if stored.is_bare else wrapped(tensor, stored)

@@ -17,6 +17,7 @@ from tensorhold.model.source import Source
 from tensorhold.model.streams import Chunk
 from tensorhold.model.versions import Draft, Version
 from tensorhold.transfer.packs import PackPlan, Piece, cut, hash_piece, plan_packs
+from tensorhold.transfer.staging import PACKS_AT_ONCE, staged
 
 _TRIES_IF_GARBLED = 3
 
@@ -25,21 +26,28 @@ def upload(source: Source, service: Service, draft: Draft, workers: int) -> Vers
     """Returns once the version is durable.
 
     A repeatable source is hashed in full before any of it is sent. If every block then arrives with the
-    same checksum, the version is the state of one moment, whatever other threads were doing.
+    same checksum, the version is the state of one moment, whatever other threads were doing. Tensors on
+    devices are read only once, a pack at a time, so a change to them meanwhile goes unnoticed.
     """
     manifest = manifest_of(source)
     if source.repeatable:
-        pieces = cut(source)
+        pieces, on_device = cut(source), []
+        if manifest.nbytes <= SMALL_BYTES and len(plans := plan_packs(source, pieces)) <= 1:
+            with staged(source, pieces) if source.on_device else contextlib.nullcontext():
+                hash_pieces(source, plans, workers)
+                pack = b"".join(bytes(chunk) for plan in plans for chunk in plan)
+            sealed = seal(manifest.with_packs(_use(plan, "", _digests(plan)) for plan in plans))
+            return service.put_small(draft, sealed, pack)
+        if source.on_device:
+            on_device = [piece for piece in pieces if piece.tensor in source.on_device]
+            pieces = [piece for piece in pieces if piece.tensor not in source.on_device]
         plans = plan_packs(source, pieces)
         hash_pieces(source, plans, workers)
-        if manifest.nbytes <= SMALL_BYTES and len(plans) <= 1:
-            sealed = seal(manifest.with_packs(_use(plan, "", _digests(plan)) for plan in plans))
-            pack = b"".join(bytes(chunk) for plan in plans for chunk in plan)
-            return service.put_small(draft, sealed, pack)
     attempt = Attempt(source, manifest, service, service.begin(draft))
     try:
         if source.repeatable:
-            packs = attempt.send(pieces, plans, workers)
+            packs = attempt.send(pieces, plans, workers) + attempt.send_from_devices(on_device, workers)
+            packs = attempt.kept() + packs
         else:
             packs = attempt.send_stream()
             manifest = manifest_of(source)
@@ -81,26 +89,45 @@ class Attempt:
         self._manifest = manifest
         self._service = service
         self.upload = upload
+        self._kept: dict[str, tuple[PackIndex, list[tuple[Piece, int]]]] = {}
 
     def send(self, pieces: list[Piece], plans: list[PackPlan], workers: int) -> list[PackUse]:
         """Send the pieces that the store lacks. `plans` is how to send them if it lacks them all."""
+        if not pieces:
+            return []
         reuse = self._service.offer(self.upload, [piece.digests for piece in pieces])
         homes, records = from_column(reuse.pack_column), from_column(reuse.record_column)
-        kept: list[PackUse] = []
         if (homes != NEW).any():
             by_home = defaultdict(list)
             for position, home in enumerate(homes.tolist()):
                 by_home[home].append(position)
             chosen = {home: [pieces[position] for position in found] for home, found in by_home.items()}
-            kept = [
-                PackUse.of(index, chosen[home], records[by_home[home]].tolist())
-                for home, index in enumerate(reuse.packs)
-            ]
+            for home, index in enumerate(reuse.packs):
+                found = zip(chosen[home], records[by_home[home]].tolist(), strict=True)
+                self._kept.setdefault(index.id, (index, []))[1].extend(list(found))
             # Unchanged pieces get packs of their own, which the next save can then reuse whole.
             plans = [
                 plan for why in (NEW, SCATTERED) for plan in plan_packs(self._source, chosen.get(why, []))
             ]
-        return kept + self.put_all(plans, workers)
+        return self.put_all(plans, workers)
+
+    def send_from_devices(self, pieces: list[Piece], workers: int) -> list[PackUse]:
+        """Stage, hash, offer and send one pack after another, so that the bus and the socket overlap."""
+
+        def send_staged(plan: PackPlan) -> list[PackUse]:
+            with staged(self._source, plan.pieces):
+                hash_pieces(self._source, [plan], 1)
+                return self.send(plan.pieces, [plan], 1)
+
+        sent = run_all(send_staged, plan_packs(self._source, pieces), min(workers, PACKS_AT_ONCE))
+        return [pack for packs in sent for pack in packs]
+
+    def kept(self) -> list[PackUse]:
+        """The stored packs that the offers have found, each once."""
+        return [
+            PackUse.of(index, [piece for piece, _ in found], [record for _, record in found])
+            for index, found in self._kept.values()
+        ]
 
     def put_all(self, plans: list[PackPlan], workers: int) -> list[PackUse]:
         return run_all(self._put_checked, plans, workers)
