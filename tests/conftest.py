@@ -6,10 +6,11 @@ import pytest
 from hypothesis import settings
 
 import tensorhold
+from tests import gpus
 from tests.proxy import Proxy
 from tests.servers import Server
 
-os.environ["JAX_PLATFORMS"] = "cpu"  # before any test imports JAX, which would look for accelerators
+gpus.prepare_environment()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")

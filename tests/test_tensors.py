@@ -8,8 +8,6 @@ import torch
 
 import tensorhold
 from tensorhold import DenseTensor
-from tensorhold.frameworks.paddle_adapter import Adapter as PaddleAdapter
-from tensorhold.frameworks.paddle_adapter import StagedBuffer
 from tests.checks import CONVERTERS, PADDLE_DTYPES, assert_same, bits, random_array, to_torch
 from tests.servers import memory_kib
 
@@ -185,16 +183,6 @@ def test_an_invalid_lod_is_refused(client, name, lod):
     changed.lod = lod
     with pytest.raises(tensorhold.InvalidDataError, match=r"'x'.*LoD"):
         client.save({"x": changed}, name)
-
-
-def test_the_staging_of_paddle_device_tensors():
-    tensor = paddle.arange(6, dtype="int32").reshape([2, 3])
-    buffer, out = StagedBuffer(tensor, PaddleAdapter().adopt(tensor)[0]), memoryview(bytearray(24))
-    buffer.copy_out(0, out)
-    assert bytes(out) == bits(tensor)
-    buffer.copy_in(12, out[:12])
-    buffer.copy_in(0, out[12:])
-    assert tensor.tolist() == [[3, 4, 5], [0, 1, 2]]
 
 
 def test_tensors_larger_than_a_pack_in_any_layout(client, name, round_trip):

@@ -7,8 +7,9 @@ import os
 import warnings
 import weakref
 
-from tensorhold.buffers.cuda.runtime import CudaError, Runtime
+from tensorhold.buffers.cuda.runtime import Runtime
 from tensorhold.buffers.host import HUGE_PAGE_BYTES
+from tensorhold.model.errors import Error
 
 _mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -25,7 +26,7 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 def _unpin(runtime: Runtime, address: int, process: int, _still_mapped: mmap.mmap) -> None:
     if os.getpid() == process:
-        with contextlib.suppress(CudaError), runtime.current():
+        with contextlib.suppress(Error), runtime.current():
             runtime.unpin(address)
 
 
@@ -49,7 +50,7 @@ class Pages:
         try:
             with runtime.current():
                 runtime.pin(self.address, len(self.view))
-        except CudaError as error:
+        except Error as error:
             warnings.warn(f"GPU copies will be slow, since memory cannot be pinned: {error}", stacklevel=2)
         else:
             weakref.finalize(self, _unpin, runtime, self.address, os.getpid(), self._memory).atexit = False

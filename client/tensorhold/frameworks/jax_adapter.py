@@ -82,6 +82,11 @@ def _is_flat_on_gpu(array: Any) -> bool:
     return plain and array.dtype.name not in _PACKED
 
 
+def _ordinal(array: Any) -> int:
+    (device,) = array.devices()
+    return int(device.local_hardware_id)
+
+
 def _nothing_pending() -> None:
     """JAX has no current stream. Each array is waited for when it is adopted."""
 
@@ -128,7 +133,7 @@ class Adapter(Framework):
             name = numpy_adapter.dtype_name(local.dtype)
             spec = TensorSpec(name, local.shape, framework="jax", traits=self.traits(tensor))
             address = local.block_until_ready().unsafe_buffer_pointer()
-            ordinal = next(iter(local.devices())).local_hardware_id
+            ordinal = _ordinal(local)
             held = CudaBuffer(ordinal, address, _nothing_pending, local)
             return spec, held, Memory(address, spec, None, ordinal), None
         # On the CPU this is a view, and JAX does not reuse a donated buffer that has one.

@@ -65,6 +65,8 @@ def save_dense_tensor_to_memory(tensor: Any) -> bytes:
     if type(tensor) is np.ndarray and spec.nbytes <= BLOCK_BYTES and not spec.traits:
         _remember(_array_headers, (tensor.dtype, tensor.shape), header)
     if (elements := buffer.view) is None:
+        if isinstance(buffer, OnDevice):
+            buffer.producer()
         buffer.copy_out(0, elements := scratch(spec.nbytes))
     return header + elements
 

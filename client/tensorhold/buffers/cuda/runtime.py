@@ -19,7 +19,7 @@ class CudaError(Error):
 
 
 class Runtime(Protocol):
-    """One GPU. Every call is made within `current`, and a failure is a CudaError."""
+    """One GPU. Every call is made within `current`, and a failure is one of our errors."""
 
     def current(self) -> AbstractContextManager[None]: ...
 
