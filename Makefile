@@ -15,7 +15,7 @@ serve: $(VENV)/.product
 	$(BIN)/tensorhold serve $(ARGS)
 
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.needs-lint
 	$(BIN)/ruff check .
@@ -31,8 +31,8 @@ protos: $(VENV)/.needs-lint
 # The report names any peer that is missing, and how to install it.
 bench: export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin
 bench: $(VENV)/.needs-bench
-	@if ! command -v minio >/dev/null && command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix "$(TOOLS)" --channel conda-forge minio-server; fi
+	@if ! { command -v minio && command -v redis-server; } >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(TOOLS)" --channel conda-forge minio-server redis-server; fi
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

@@ -17,6 +17,7 @@ from hypothesis.extra import numpy as array_strategies
 
 from tensorhold.model.tensors import DenseTensor, SelectedRows
 from tests.checks import PADDLE_DTYPES, assert_same, dense_bytes, noise, random_array
+from tests.servers import eventually
 
 ARRAY = np.arange(24, dtype="float32").reshape(4, 6)
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=80)
@@ -143,6 +144,7 @@ def test_slices_and_casts_across_packs(client, name, get, index):
 def test_a_small_slice_reads_little(start_server):
     server = start_server()
     server.client().save(array := noise(200).reshape(-1, 1000 + 24), "big")
+    eventually(lambda: server.client().info("big").health == "healthy")  # the scan reads too
 
     def bytes_read():
         return int(re.search(r"rchar: (\d+)", Path(f"/proc/{server.process.pid}/io").read_text())[1])

@@ -185,7 +185,7 @@ def test_a_full_disk_is_a_clear_error_and_a_delete_makes_room(start_server, tmp_
     (disk / "filler").unlink()
 
     client.delete("run", step=1)
-    eventually(lambda: not list((disk / "data" / "packs").iterdir()))
+    eventually(lambda: shutil.disk_usage(disk).used < 10 * 2**20)
     assert client.save(second, "run", step=2).version == 2
 
 

@@ -79,8 +79,8 @@ def test_a_tensor_that_changes_while_it_is_sent_fails_the_save_by_name(proxy, na
 
 
 def test_a_small_tensor_that_changes_fails_the_save_by_name(client, name, monkeypatch):
-    state, seal = {"steady": np.ones(3), "moving": np.ones(3)}, upload.seal
-    monkeypatch.setattr(upload, "seal", lambda manifest: state["moving"].fill(2) or seal(manifest))
+    state, hash_pieces = {"steady": np.ones(3), "moving": np.ones(3)}, upload.hash_pieces
+    monkeypatch.setattr(upload, "hash_pieces", lambda *given: hash_pieces(*given) or state["moving"].fill(2))
     with pytest.raises(tensorhold.ConflictError, match=r"^'moving' changed"):
         client.save(state, name)
 

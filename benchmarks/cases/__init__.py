@@ -10,6 +10,7 @@ from benchmarks.cases import (
     large,
     many,
     memory,
+    placed,
     ranks,
     small,
     startup,
@@ -24,6 +25,8 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "unchanged": unchanged.run,
     "async": blocked.run,
     "ranks": ranks.run,
+    "memory-only": placed.run_memory_only,
+    "same-host": placed.run_same_host,
     "small": small.run,
     "curl": curl.run,
     "files": files.run,
@@ -33,4 +36,4 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name != "memory-15gb"]
-CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory"}
+CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host"}

@@ -21,7 +21,7 @@ class Steps:
 
     def save(self, contender: Contender, changing: Tensors | None = None) -> float:
         """By default all the tensors change first."""
-        self._prepare_save(contender, changing or self.tensors)
+        self._prepare_save(contender, self.tensors if changing is None else changing)
         return timed(contender.save, self.tensors)[0]
 
     def async_save(self, contender: Trainer) -> float:

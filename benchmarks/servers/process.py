@@ -32,9 +32,12 @@ def free_port() -> int:
 
 @contextmanager
 def running(
-    command: Sequence[str | Path], folder: Path, port: int, probe: str, settings: Mapping[str, str]
+    command: Sequence[str | Path], folder: Path, port: int, probe: str | None, settings: Mapping[str, str]
 ) -> Iterator[Server]:
-    """Run `command` with `settings` as environment variables, and enter once a GET of `probe` gives 200."""
+    """Run `command` with `settings` as environment variables, and enter once a GET of `probe` gives 200.
+
+    Without a `probe` it is enough that the port is open.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "server.log"
     # The user's own settings could point a server at real storage.
@@ -57,9 +60,12 @@ def running(
             process.wait()
 
 
-def _answers(port: int, path: str) -> bool:
+def _answers(port: int, path: str | None) -> bool:
     with closing(http.client.HTTPConnection(HOST, port, timeout=5)) as connection:
         try:
+            if path is None:
+                connection.connect()
+                return True
             connection.request("GET", path)
             return connection.getresponse().status == 200
         except (OSError, http.client.HTTPException):

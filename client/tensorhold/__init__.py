@@ -32,6 +32,7 @@ from tensorhold.model.errors import (
     UnhealthyError,
     UnsupportedError,
 )
+from tensorhold.model.places import DeviceUse
 from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard, Shards
 from tensorhold.model.versions import Info, Keep, TensorInfo, Version
 from tensorhold.model.watching import Event, Hold
@@ -45,6 +46,7 @@ __all__ = [
     "DeadlineError",
     "DeniedError",
     "DenseTensor",
+    "DeviceUse",
     "Error",
     "Event",
     "Hold",

@@ -22,6 +22,20 @@ def _seconds(variable: str, text: str) -> Any:
     return _option(variable, text, min=0.01, max=1e9, metavar="SECONDS")
 
 
+def _parse_size(text: str) -> int:
+    with _explained():
+        from pydantic import ByteSize, TypeAdapter
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a size, such as 500MB or 8GiB") from None
+
+
+def _size(variable: str, text: str) -> Any:
+    return _option(variable, text, parser=_parse_size, metavar="SIZE")
+
+
 Data = Annotated[Path, _option("DATA", "The folder that holds the store.", file_okay=False)]
 
 
@@ -50,6 +64,12 @@ def serve(
     idle_timeout: Annotated[
         float, _seconds("IDLE_TIMEOUT", "How long a request may make no progress.")
     ] = _DEFAULTS.idle_timeout,
+    cpu_budget: Annotated[
+        int | None, _size("CPU_BUDGET", "For versions in CPU memory. The default is half of what there is.")
+    ] = None,
+    gpu_budget: Annotated[
+        int | None, _size("GPU_BUDGET", "For versions on each GPU. The default is half of what is free.")
+    ] = None,
 ) -> None:
     """Run the server until it gets SIGTERM or Ctrl-C.
 
@@ -60,7 +80,8 @@ def serve(
     with _explained():
         from tensorhold_server import serving
 
-        serving.serve(Settings(folder, host, http_port, token, read_grace, upload_expiry, idle_timeout))
+        times = (read_grace, upload_expiry, idle_timeout)
+        serving.serve(Settings(folder, host, http_port, token, *times, cpu_budget, gpu_budget))
 
 
 def fsck(

@@ -18,3 +18,6 @@ class Settings:
     """After how many silent seconds an unfinished upload is reclaimed."""
     idle_timeout: float = 60
     """For how many seconds a request may make no progress."""
+    cpu_budget: int | None = None
+    gpu_budget: int | None = None
+    """The bytes that placed versions may take on each device. None leaves it to the device."""

@@ -1,5 +1,6 @@
 """The client of one server."""
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tensorhold.client.base import SCHEME, bare_name
+from tensorhold.client.placement import PlacementCalls
 from tensorhold.client.retention import RetentionCalls
 from tensorhold.formats.paddle_options import PaddleLoad, PaddleSave, add_name_table
 from tensorhold.frameworks.live import live_source
@@ -26,6 +28,8 @@ from tensorhold.transfer.loading import deliver
 from tensorhold.transfer.reading import read_version
 from tensorhold.transfer.restore import LoadOptions
 from tensorhold.transfer.saving import Save
+from tensorhold.transports.remote import RemoteService
+from tensorhold.transports.same_host import nearest
 
 __all__ = ["MAX_PAGE", "SCHEME", "Client", "Loaded"]
 
@@ -39,7 +43,7 @@ class Loaded(Version, frozen=True, kw_only=True):
     """With `healthy=True`, the newer versions that were passed over: the newest hundred, newest first."""
 
 
-class Client(RetentionCalls):
+class Client(RetentionCalls, PlacementCalls):
     """Saves to and loads from one server. Threads may share it, and a forked child may use it.
 
     Args:
@@ -57,6 +61,8 @@ class Client(RetentionCalls):
         step: int | None = None,
         metrics: Mapping[str, Any] | None = None,
         keep: Keep | None = None,
+        place: str | None = None,
+        durable: bool = True,
         distributed: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -72,6 +78,8 @@ class Client(RetentionCalls):
             step: Versions with a step stay until a rule or a user deletes them. Of the others, three stay.
             metrics: Numbers to list with the version, such as `{"loss": 2.1}`.
             keep: A rule, which replaces the name's with the commit, and stays for later saves.
+            place: "cpu", "cuda:N" or "auto" also keeps the version in the server's memory.
+            durable: If false it is in memory only, and is lost when the server stops. The last two such stay.
             distributed: Save as one of the job's ranks, all of which make this call, and get one version.
             rank: With `world_size`, the same without a framework or a launcher to ask.
             allow_pickle: Pickle whatever is not plain data, rather than refuse it.
@@ -82,6 +90,8 @@ class Client(RetentionCalls):
             step=step,
             metrics=metrics,
             keep=keep,
+            place=place,
+            durable=durable,
             distributed=distributed,
             rank=rank,
             world_size=world_size,
@@ -109,6 +119,8 @@ class Client(RetentionCalls):
         step: int | None = None,
         metrics: Mapping[str, Any] | None = None,
         keep: Keep | None = None,
+        place: str | None = None,
+        durable: bool = True,
         distributed: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -124,7 +136,8 @@ class Client(RetentionCalls):
 
         try:
             PaddleSave.of(paddle_options, "save")
-            draft = Draft(name, step, {} if metrics is None else metrics, keep=keep)
+            metrics, place = {} if metrics is None else metrics, "" if place is None else str(place)
+            draft = Draft(name, step, metrics, keep=keep, place=place, durable=durable)
         except InvalidDataError:
             # It must still take its turn, or this rank's next save would meet the others' present one.
             with start(Draft(name, step)).preparing():
@@ -141,6 +154,7 @@ class Client(RetentionCalls):
         keys: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] | None = None,
         framework: str | None = None,
+        device: Any = None,
         dtype: Any = None,
         slice: Any = None,
         sequences: Any = None,
@@ -160,7 +174,8 @@ class Client(RetentionCalls):
             healthy: Take the newest such version that is intact and has no NaN, and warn of those skipped.
             keys: Load only these keys, subtrees or globs.
             exclude: Leave these out.
-            framework: "numpy", "torch", "paddle" or "jax". The default is the one that each came from.
+            framework: "numpy", "torch", "paddle", "jax" or "cupy". The default is what each came from.
+            device: "cpu", "cuda", "cuda:N" or a framework's own device. The default is the framework's.
             dtype: Cast the float tensors to this float dtype.
             slice: Take this part of each tensor, such as `numpy.s_[:4, ::2]`.
             sequences: Take these outermost sequences of each LoD tensor, as `(start, stop)`.
@@ -174,7 +189,9 @@ class Client(RetentionCalls):
         """
         paddle = PaddleLoad.of(paddle_options, "load")
         framework = paddle.framework(framework)
-        options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences)
+        options = LoadOptions(
+            Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences, device
+        )
         service, world, choices = (
             self._service(timeout),
             find_world(distributed, rank, world_size),
@@ -182,20 +199,20 @@ class Client(RetentionCalls):
         )
 
         def read(opened: Opened, settle: Settle | None) -> tuple[Opened, Any]:
-            source = StoredSource(service, opened, self._connections, remote=True)
-            if world:
-                options.foreign_keys = foreign_keys(source.manifest, world)
-                source.tree = tree_of_rank(
-                    source.manifest,
-                    world,
-                    choices,
-                    options.selection,
-                    own_keys=into is None,
-                    more_buffers=lambda: Survey(into).walked().model_buffers(),
-                )
-            if paddle.keep_name_table and into is None:
-                add_name_table(source)
-            return opened, deliver(source, options, into, strict, settle)
+            with contextlib.closing(self._source(service, opened)) as source:
+                if world:
+                    options.foreign_keys = foreign_keys(source.manifest, world)
+                    source.tree = tree_of_rank(
+                        source.manifest,
+                        world,
+                        choices,
+                        options.selection,
+                        own_keys=into is None,
+                        more_buffers=lambda: Survey(into).walked().model_buffers(),
+                    )
+                if paddle.keep_name_table and into is None:
+                    add_name_table(source)
+                return opened, deliver(source, options, into, strict, settle)
 
         ref = Ref(bare_name(name), version, step, healthy=bool(healthy))
         background.wait_for_own(ref.name)
@@ -219,9 +236,13 @@ class Client(RetentionCalls):
         return loaded
 
     def source_of(self, ref: Ref, timeout: float | None = None) -> StoredSource:
-        """The first half of `load`, for those who read the `Source` in a way of their own."""
+        """The first half of `load`, for those who read the `Source` in a way of their own, and close it."""
         service = self._service(timeout)
-        return StoredSource(service, service.open(ref, True), self._connections, remote=True)
+        return self._source(service, service.open(ref, True))
+
+    def _source(self, service: RemoteService, opened: Opened) -> StoredSource:
+        near = nearest(service, opened)
+        return StoredSource(near, opened, self._connections, remote=near is service)
 
     def info(self, name: str, *, version: int | None = None, step: int | None = None) -> Info:
         """Describe a version and its tensors without reading them."""

@@ -4,10 +4,10 @@ import os
 from typing import Self
 
 from tensorhold.model.errors import DeadlineError, InvalidDataError
-from tensorhold.model.meetings import Meetings
 from tensorhold.model.versions import whole_number
 from tensorhold.transports.connections import Pool
 from tensorhold.transports.http import HttpService
+from tensorhold.transports.remote import RemoteService
 from tensorhold.transports.retry import RetryingService
 
 SCHEME = "th://"
@@ -59,7 +59,7 @@ class BaseClient:
     def _patience(self, timeout: float | None) -> float:
         return timeout or self._timeout or DEFAULT_RANK_TIMEOUT
 
-    def _service(self, timeout: float | None = None) -> Meetings:
+    def _service(self, timeout: float | None = None) -> RemoteService:
         chosen = checked_timeout(timeout) or self._timeout
         total = chosen or DEFAULT_TIMEOUT
         # Half, so that a connection that died silently leaves time to try another.

@@ -114,6 +114,7 @@ class StorageReader(Storage, checkpoint.StorageReader):  # type: ignore[misc]
         for item in value_items:
             _set_value(item, values[item.storage_index.fqn], planner)
         self.loaded = self._source.version
+        self._source.close()
         del self._source
         return finished(None)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorhold import frameworks
+from tensorhold.buffers.devices import OnDevice
 from tensorhold.buffers.source import BufferSource
 from tensorhold.formats import dense
 from tensorhold.formats.exports import Export
@@ -64,6 +65,8 @@ def save_dense_tensor_to_memory(tensor: Any) -> bytes:
     if type(tensor) is np.ndarray and spec.nbytes <= BLOCK_BYTES and not spec.traits:
         _remember(_array_headers, (tensor.dtype, tensor.shape), header)
     if (elements := buffer.view) is None:
+        if isinstance(buffer, OnDevice):
+            buffer.producer()
         buffer.copy_out(0, elements := scratch(spec.nbytes))
     return header + elements
 
@@ -106,12 +109,14 @@ def _decoder(spec: TensorSpec, start: int, kind: type) -> Callable[[bytes], Any]
         return lambda data: np.ndarray(shape, dtype, data, start).copy()
     framework = frameworks.of_tensor(kind)
     assert framework is not None
-    if framework.name == "torch":  # its allocator holds the default device, which may change
-        return lambda data: decode(MemoryInput(data), "torch")
+    if framework.name in ("torch", "cupy"):  # its allocator holds the default device, which may change
+        return lambda data: decode(MemoryInput(data), framework.name)
     allocate = framework.allocator(spec)
 
     def make(data: bytes) -> Any:
         tensor, buffer = allocate()
+        if isinstance(buffer, OnDevice):
+            buffer.producer()
         buffer.copy_in(0, memoryview(data)[start:])
         return tensor
 

@@ -10,6 +10,7 @@ from tensorhold.model.boxes import Box
 from tensorhold.model.checksums import unseal
 from tensorhold.model.errors import ConflictError, some
 from tensorhold.model.manifest import Layout, Manifest, PackIndex
+from tensorhold.model.places import DeviceList, Sharing
 from tensorhold.model.streams import Chunk, Reader
 from tensorhold.model.versions import Draft, Keep, Ref, Version
 from tensorhold.model.watching import EventPage, Hold, Watch
@@ -48,9 +49,11 @@ class Opened(msgspec.Struct, frozen=True):
     version: Version
     sealed_manifest: bytes
     packs: dict[str, bytes]
-    """The packs of a small version, if they were asked for, which saves a request."""
+    """The packs of a small version, if it is to be read, which saves a request."""
     skipped: list[Version] = []
     """The newer versions that a healthy reference passed over."""
+    lease: str = ""
+    """It keeps a placed version in its place, until it is closed or nothing has been read for a while."""
 
     def manifest(self) -> Manifest:
         return unseal(self.sealed_manifest, Manifest, f"the manifest of {self.version.label}")
@@ -116,8 +119,14 @@ class Service(Protocol):
     def put_small(self, draft: Draft, sealed_manifest: bytes, pack: bytes) -> Version:
         """`begin`, `put_pack` and `finish` in one call, for a manifest of at most one pack."""
 
-    def open(self, ref: Ref, with_small_packs: bool) -> Opened:
+    def open(self, ref: Ref, to_read: bool) -> Opened:
         """Resolve a reference. The version stays readable by its id while it is being read."""
+
+    def close(self, lease: str) -> None:
+        """Say that a read is over, so that the version's memory need not wait for it."""
+
+    def share(self, name: str, lease: str, on_gpu: bool) -> Sharing | None:
+        """Let the lease's holder have the version's memory. `on_gpu` allows a GPU's, which is writable."""
 
     def search(self, ref: Ref, search: Search) -> Search:
         """Read on for a moment, in search of a healthy version. It raises once there can be none."""
@@ -140,6 +149,11 @@ class Service(Protocol):
     def delete(self, ref: Ref, everything: bool) -> list[int]:
         """Delete one version, all with a step, or everything of a name. Returns their numbers."""
 
+    def place(self, ref: Ref, place: str) -> Version | None:
+        """Move a version to a place. None means that it is on its way, and the call is to be repeated."""
+
+    def devices(self) -> DeviceList: ...
+
     def rule(self, name: str) -> Keep | None: ...
 
     def set_rule(self, name: str, keep: Keep | None) -> None:
@@ -158,15 +172,23 @@ class Service(Protocol):
         """The commits after the cursor, in order. A transport may hold back an empty page for a moment."""
 
 
-def open_healthy(service: Service, ref: Ref, with_small_packs: bool) -> Opened:
+def open_healthy(service: Service, ref: Ref, to_read: bool) -> Opened:
     """`open` for a healthy reference, in calls that are short however large the versions are."""
     search = Search()
     while search.found is None:
         search = service.search(ref, search)
-    return open_found(service, search, with_small_packs)
+    return open_found(service, search, to_read)
 
 
-def open_found(service: Service, search: Search, with_small_packs: bool) -> Opened:
+def open_found(service: Service, search: Search, to_read: bool) -> Opened:
     assert search.found
-    opened = service.open(Ref(search.found.name, id=search.found.id), with_small_packs)
+    opened = service.open(Ref(search.found.name, id=search.found.id), to_read)
     return msgspec.structs.replace(opened, skipped=search.skipped)
+
+
+def place_version(service: Service, ref: Ref, place: str) -> Version:
+    """`place`, in calls that are short however large the version is."""
+    pinned = Ref(ref.name, service.open(ref, False).version.version)
+    while (placed := service.place(pinned, place)) is None:
+        pass
+    return placed

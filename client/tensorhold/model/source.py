@@ -64,6 +64,8 @@ class Source(ABC):
         """The keys of a model's buffers, such as batch-norm statistics."""
         self.by_parameter: list[str] = []
         """The keys of an optimizer's dicts that have an entry for each of its parameters."""
+        self.on_device: set[int] = set()
+        """The tensors that cross a bus each time they are read."""
 
     def boxes(self, tensor: int) -> list[Box]:
         """What this source has of a tensor's elements."""

@@ -1,6 +1,6 @@
 """Bytes in motion: as chunks that their owner hands out, or as a reader that fills the taker's memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -43,6 +43,22 @@ class ChunkReader:
         count = min(len(into), len(self._rest))
         into[:count] = self._rest[:count]
         self._rest = self._rest[count:]
+        return count
+
+
+class RangeReader:
+    """Ranges of something that can be read at any offset, back to back."""
+
+    def __init__(self, read_at: Callable[[int, memoryview], int], ranges: Iterable[tuple[int, int]]) -> None:
+        self._read_at = read_at
+        self._pending = iter(ranges)
+        self._position = self._stop = 0
+
+    def readinto(self, into: memoryview, /) -> int:
+        if self._position == self._stop:
+            self._position, self._stop = next(self._pending, (0, 0))
+        count = self._read_at(self._position, into[: self._stop - self._position])
+        self._position += count
         return count
 
 

@@ -14,10 +14,13 @@ from tensorhold.model.errors import InvalidDataError, some
 from tensorhold.model.limits import MAX_INTEGER, MAX_METRICS_BYTES, check_limit
 from tensorhold.model.manifest import Manifest
 from tensorhold.model.names import check_name
+from tensorhold.model.places import CPU, DISK, LOST, parse_place
 from tensorhold.model.tree.walk import tensor_keys
 
 Metrics = dict[str, int | float]
 Health = Literal["unscanned", "healthy", "nan", "damaged"]
+_HEADER_BYTES = 64
+"""What a record usually takes in a pack beside its elements."""
 
 
 def fresh_id() -> str:
@@ -92,6 +95,11 @@ class Draft(msgspec.Struct):
     id: str = msgspec.field(default_factory=fresh_id)
     keep: Keep | None = None
     """It becomes the name's rule with the commit. None leaves the rule as it is."""
+    place: str = ""
+    """By default the disk, or for a version that is not durable, the CPU's memory."""
+    durable: bool = True
+    nbytes: int = 0
+    """About how large its packs will be, so that a full place is known before they are sent."""
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -104,6 +112,17 @@ class Draft(msgspec.Struct):
             raise InvalidDataError("the id of a version is 32 hexadecimal digits")
         if checked_rule(self.keep) and self.step is None:
             raise InvalidDataError("keep= needs step=; of the versions without a step, the last three stay")
+        if not isinstance(self.durable, bool):
+            raise InvalidDataError(f"durable is True or False, not {self.durable!r}")
+        self.place = (DISK if self.durable else CPU) if self.place == "" else parse_place(self.place)
+        if not self.durable and self.place == DISK:
+            raise InvalidDataError("a version that is not durable is in memory only, so not on the disk")
+        if not self.durable and self.keep:
+            raise InvalidDataError("keep= is for durable versions; of the others, the last two stay")
+        whole_number("nbytes", self.nbytes, 0)
+
+    def sized(self, nbytes: int, pieces: int) -> "Draft":
+        return msgspec.structs.replace(self, nbytes=max(self.nbytes, nbytes + pieces * _HEADER_BYTES))
 
 
 class Ref(msgspec.Struct):
@@ -126,7 +145,7 @@ class Ref(msgspec.Struct):
 
 
 class Version(msgspec.Struct, frozen=True):
-    """One committed version of a name. What the scan has found so far plays no part in equality."""
+    """One committed version of a name. Its place and its health change, and play no part in equality."""
 
     name: str
     version: int
@@ -140,11 +159,12 @@ class Version(msgspec.Struct, frozen=True):
     health: Health = "unscanned"
     faulty_keys: tuple[str, ...] = ()
     """Some of the keys that have NaN, or are damaged."""
+    durable: bool = True
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self):
             return NotImplemented
-        lasting = (field for field in self.__struct_fields__ if field not in ("health", "faulty_keys"))
+        lasting = (it for it in self.__struct_fields__ if it not in ("place", "health", "faulty_keys"))
         return all(getattr(self, field) == getattr(other, field) for field in lasting)
 
     def __ne__(self, other: object) -> bool:
@@ -163,6 +183,8 @@ def faults_of(versions: list[Version], most: int = 5) -> str:
 
     def fault(version: Version) -> str:
         step = "" if version.step is None else f" (step {version.step})"
+        if version.place == LOST:
+            return f"version {version.version}{step} was in memory only, and is lost"
         keys = [key for key in version.faulty_keys if key]
         what = "has NaN" if version.health == "nan" else "is damaged"
         return f"version {version.version}{step} {what}" + f" in {some(keys, 3)}" * bool(keys)

@@ -54,6 +54,13 @@ class StoredSource(Source):
         self._packs_at_hand = opened.packs
         self._workers = workers
         self._remote = remote and not opened.packs
+        self._lease = opened.lease
+
+    def close(self) -> None:
+        """Let go of a placed version's memory, which would otherwise wait for the read grace."""
+        if self._lease:
+            with contextlib.suppress(Error):
+                self._service.close(self._lease)
 
     def read(self, wants: Iterable[Want]) -> None:
         wants = list(wants)

@@ -60,8 +60,9 @@ class HttpService(RemoteService):
         self, name: str, arguments: tuple[object, ...], data: Iterable[Chunk] = (), size: int = 0
     ) -> Iterator[http.client.HTTPResponse]:
         encoded = wire.encode_arguments(arguments)
-        # Nobody should wait long for a call that only tidies up after a failure.
-        timeout = min(self._stall_seconds, _COURTESY_SECONDS) if name == "abort" else self._stall_seconds
+        timeout = self._stall_seconds
+        if name in wire.TIDYING_CALLS:
+            timeout = min(timeout, _COURTESY_SECONDS)
         if name in wire.LINGERING_CALLS:
             timeout += wire.WAIT_SECONDS
         try:

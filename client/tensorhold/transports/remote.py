@@ -8,6 +8,7 @@ from typing import Any, cast
 from tensorhold.model.boxes import Box
 from tensorhold.model.manifest import Layout
 from tensorhold.model.meetings import Failure, Seat, Stage, Standing
+from tensorhold.model.places import DeviceList, Sharing
 from tensorhold.model.service import (
     Cropped,
     NamePage,
@@ -51,10 +52,22 @@ class RemoteService(ABC):
     def put_small(self, draft: Draft, sealed_manifest: bytes, pack: bytes) -> Version:
         return cast(Version, self.call("put_small", draft, sealed_manifest, pack))
 
-    def open(self, ref: Ref, with_small_packs: bool) -> Opened:
+    def open(self, ref: Ref, to_read: bool) -> Opened:
         if ref.healthy:
-            return open_healthy(self, ref, with_small_packs)
-        return cast(Opened, self.call("open", ref, with_small_packs))
+            return open_healthy(self, ref, to_read)
+        return cast(Opened, self.call("open", ref, to_read))
+
+    def close(self, lease: str) -> None:
+        self.call("close", lease)
+
+    def share(self, name: str, lease: str, on_gpu: bool) -> Sharing | None:
+        return cast(Sharing | None, self.call("share", name, lease, on_gpu))
+
+    def place(self, ref: Ref, place: str) -> Version | None:
+        return cast(Version | None, self.call("place", ref, place))
+
+    def devices(self) -> DeviceList:
+        return cast(DeviceList, self.call("devices"))
 
     def search(self, ref: Ref, search: Search) -> Search:
         return cast(Search, self.call("search", ref, search))

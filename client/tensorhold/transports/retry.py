@@ -19,7 +19,7 @@ T = TypeVar("T")
 _PASSING = (UnavailableError, DeadlineError)
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.05, max=2)
 # A repeated delete could take a version that was saved in between. The others only tidy up.
-_ONE_TRY = ("delete", "abort", "report_damage")
+_ONE_TRY = ("delete", "abort", "close", "report_damage")
 _log = logging.getLogger("tensorhold")
 
 

@@ -10,6 +10,7 @@ from tensorhold.model.boxes import Box
 from tensorhold.model.limits import MAX_MANIFEST_BYTES, check_limit
 from tensorhold.model.manifest import Layout
 from tensorhold.model.meetings import Failure, Seat, Stage, Standing
+from tensorhold.model.places import DeviceList, Sharing
 from tensorhold.model.service import (
     Cropped,
     NamePage,
@@ -29,8 +30,10 @@ ROUTE = "/v1/calls"
 MEDIA_TYPE = "application/vnd.tensorhold.call"
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 WAIT_SECONDS = 1.0
-"""For how long a server may hold back its answer to `wait` or `events`, or work on a `search`."""
-LINGERING_CALLS = ("join", "wait", "events", "search")
+"""For how long a server may hold back its answer to `wait` or `events`, or work on `search` or `place`."""
+LINGERING_CALLS = ("join", "wait", "events", "search", "place")
+TIDYING_CALLS = ("abort", "close")
+"""Nobody should wait long for these: what they free expires anyway."""
 _LENGTH = struct.Struct("<Q")
 
 
@@ -47,6 +50,10 @@ CALLS = {
     "abort": Call(tuple[Upload], None),
     "put_small": Call(tuple[Draft, bytes, bytes], Version),
     "open": Call(tuple[Ref, bool], Opened),
+    "close": Call(tuple[str], None),
+    "share": Call(tuple[str, str, bool], Sharing | None),
+    "place": Call(tuple[Ref, str], Version | None),
+    "devices": Call(tuple[()], DeviceList),
     "search": Call(tuple[Ref, Search], Search),
     "read": Call(tuple[str, str, Ranges], None),  # the answer is the bytes themselves
     "crop": Call(tuple[str, list[tuple[int, Box]]], Cropped),

@@ -1,7 +1,7 @@
 """Where bytes are kept: immutable blobs under keys of the form FOLDER/ID."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Protocol
 
@@ -24,6 +24,9 @@ class Blob(Protocol):
 
     def read_at(self, offset: int, into: memoryview) -> int:
         """Fill `into`, or as much of it as the blob has. Returns how much."""
+
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        """Some of its bytes, in order. Each chunk stays valid until the next is asked for."""
 
 
 class Blobs(ABC):

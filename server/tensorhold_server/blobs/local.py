@@ -97,6 +97,11 @@ class _File:
                 done += count
             return done
 
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        staging = scratch(min(stop - start, MIB))
+        for offset in range(start, stop, MIB):
+            yield staging[: self.read_at(offset, staging[: stop - offset])]
+
 
 class LocalBlobs(Blobs):
     """The caller must have the folder to itself: unfinished files in it are removed."""

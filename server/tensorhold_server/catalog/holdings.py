@@ -26,7 +26,7 @@ _UPDATE = blobs.update().where(blobs.c.key == bindparam("of"), blobs.c.state != 
 _DROP_HOLD = holds.delete().where(holds.c.holder == bindparam("holder"), holds.c.key == bindparam("of"))
 _DOOM_IF_UNHELD = _UPDATE.where(~exists().where(holds.c.key == blobs.c.key)).values(state=BlobState.DOOMED)
 _READABLE = (
-    select(holds.c.key)
+    select(holds.c.holder, versions.c.durable)
     .join(versions, versions.c.holder == holds.c.holder)
     .where(versions.c.id == bindparam("id"), holds.c.key == bindparam("key"))
     .where(versions.c.state != VersionState.RELEASED)
@@ -69,8 +69,10 @@ def release(db: Connection, holder: str, keys: Iterable[str] | None = None) -> N
         db.execute(_DOOM_IF_UNHELD, [{"of": key} for key in keys])
 
 
-def is_readable(db: Connection, version_id: str, key: str) -> bool:
-    return db.scalar(_READABLE, {"id": version_id, "key": key}) is not None
+def holder_if_readable(db: Connection, version_id: str, key: str) -> tuple[str, int] | None:
+    """The holder of a version that has this blob, and whether the version is durable."""
+    row = db.execute(_READABLE, {"id": version_id, "key": key}).first()
+    return (row.holder, row.durable) if row else None
 
 
 def all_keys(db: Connection) -> set[str]:

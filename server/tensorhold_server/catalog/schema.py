@@ -52,6 +52,9 @@ versions = Table(
     Column("expires", Double),  # when it moves on to its next state
     Column("health", SmallInteger, nullable=False, server_default="0"),
     Column("faulty_keys", LargeBinary),
+    Column("place", Text),  # in memory, as it was asked for; null is the disk
+    Column("durable", SmallInteger, nullable=False, server_default="1"),
+    Index("versions_by_place", "place", "state"),
     Index("versions_by_health", "health", "state", "created"),
     Index("versions_by_holder", "holder"),
     Index("versions_by_number", "name", "state", "number"),

@@ -41,3 +41,7 @@ def extend(db: Connection, until: float, upload_id: str | None = None) -> None:
     """Give one upload, or all, more time."""
     update = uploads.update().values(expires=until)
     db.execute(update if upload_id is None else update.where(uploads.c.id == upload_id))
+
+
+def is_open(db: Connection, upload_id: str) -> bool:
+    return db.scalar(_DRAFT, {"id": upload_id}) is not None

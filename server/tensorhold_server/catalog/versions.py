@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from enum import Enum, auto
 from typing import Any, NamedTuple, cast
 
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, exists, func, select
 
+from tensorhold.model.places import DISK, LOST
 from tensorhold.model.versions import Metrics, Ref, Version
 from tensorhold_server.catalog.schema import Health, VersionState, names, versions
 
@@ -27,13 +29,19 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     holder: str
     health: int = 0
     faulty_keys: bytes | None = None
+    place: str | None = None
+    """Where in memory it belongs."""
+    durable: int = 1
 
     @property
     def as_committed(self) -> "Record":
-        return msgspec.structs.replace(self, health=0, faulty_keys=None)
+        return msgspec.structs.replace(
+            self, health=0, faulty_keys=None, place=None if self.durable else self.place
+        )
 
     @property
     def version(self) -> Version:
+        """As it is without a copy in memory."""
         metrics = msgspec.msgpack.decode(self.metrics, type=Metrics)
         created = datetime.fromtimestamp(self.created, UTC)
         return Version(
@@ -45,9 +53,24 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
             created,
             self.nbytes,
             self.tensor_count,
-            "disk",
+            DISK if self.durable else LOST,
             cast(Any, Health(self.health).name.lower()),
             msgspec.msgpack.decode(self.faulty_keys, type=tuple[str, ...]) if self.faulty_keys else (),
+            bool(self.durable),
+        )
+
+
+class Kind(Enum):
+    """Versions of one kind never displace those of another."""
+
+    STEPPED = auto()
+    STEPLESS = auto()
+    MEMORY_ONLY = auto()
+
+    @staticmethod
+    def of(record: Record) -> "Kind":
+        return (
+            Kind.MEMORY_ONLY if not record.durable else Kind.STEPLESS if record.step is None else Kind.STEPPED
         )
 
 
@@ -71,7 +94,14 @@ _BY_NUMBER = _LIVE.where(_v.number == bindparam("number"))
 _LATEST = _NEWEST.limit(1)
 _LATEST_OF_STEP = _NEWEST.where(_v.step == bindparam("step")).limit(1)
 _ENTRIES = _NEWEST.with_only_columns(*(_v[field] for field in Entry._fields))
-_STEPLESS, _STEPPED = _ENTRIES.where(_v.step.is_(None)), _ENTRIES.where(_v.step.is_not(None))
+_OF_KIND = {
+    Kind.STEPPED: _ENTRIES.where(_v.durable == 1, _v.step.is_not(None)),
+    Kind.STEPLESS: _ENTRIES.where(_v.durable == 1, _v.step.is_(None)),
+    Kind.MEMORY_ONLY: _ENTRIES.where(_v.durable == 0),
+}
+_LATEST_ALIKE = _NEWEST.where(_v.durable == bindparam("durable")).limit(1)
+_PLACED = _RECORDS.where(_v.place > "", _v.state == VersionState.LIVE)
+_PLACED_OF_NAME = _PLACED.where(_v.name == bindparam("name"))
 _UNSCANNED = _RECORDS.where(_v.health == Health.UNSCANNED, _v.state == VersionState.LIVE)
 _LAST_NUMBER = select(names.c.last_number).where(names.c.name == bindparam("name"))
 _SET_LAST_NUMBER = names.update().where(names.c.name == bindparam("of"))
@@ -94,6 +124,20 @@ def find(db: Connection, ref: Ref) -> Record | None:
         return _record(db.execute(_READABLE, {"id": ref.id, "name": ref.name}).first())
     query = _BY_NUMBER if ref.version is not None else _LATEST if ref.step is None else _LATEST_OF_STEP
     return _record(db.execute(query, {"name": ref.name, "number": ref.version, "step": ref.step}).first())
+
+
+def latest_alike(db: Connection, name: str, *, durable: bool) -> Record | None:
+    return _record(db.execute(_LATEST_ALIKE, {"name": name, "durable": int(durable)}).first())
+
+
+def placed(db: Connection, name: str | None = None) -> list[Record]:
+    """The live versions that belong in memory, of one name or of all."""
+    return [Record(*row) for row in db.execute(_PLACED if name is None else _PLACED_OF_NAME, {"name": name})]
+
+
+def set_place(db: Connection, ids: Iterable[str], place: str | None) -> None:
+    if rows := [{"of": version_id, "place": place} for version_id in ids]:
+        db.execute(_MOVE, rows)
 
 
 def is_live(db: Connection, version_id: str) -> bool:
@@ -179,9 +223,9 @@ def add(db: Connection, record: Record) -> None:
     db.execute(_ADD, {**msgspec.structs.asdict(record), "state": VersionState.LIVE})
 
 
-def entries(db: Connection, name: str, *, with_step: bool) -> list[Entry]:
+def entries(db: Connection, name: str, kind: Kind) -> list[Entry]:
     """A name's live versions of one kind, newest first."""
-    return [Entry(*row) for row in db.execute(_STEPPED if with_step else _STEPLESS, {"name": name})]
+    return [Entry(*row) for row in db.execute(_OF_KIND[kind], {"name": name})]
 
 
 def move(db: Connection, ids: Iterable[str], state: VersionState, expires: float) -> None:

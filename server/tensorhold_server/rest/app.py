@@ -15,6 +15,7 @@ from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.exchange import Workers
 from tensorhold_server.rest.gate import Gate, problem
 from tensorhold_server.rest.listings import as_json, listing_routes
+from tensorhold_server.rest.placement import placement_routes
 from tensorhold_server.rest.retention import retention_routes
 from tensorhold_server.store import Store
 
@@ -38,6 +39,7 @@ def create_app(store: Store, workers: Workers, token: str) -> FastAPI:
     app.include_router(data_routes(store, workers))
     app.include_router(listing_routes(store, workers))
     app.include_router(retention_routes(store, workers))
+    app.include_router(placement_routes(store, workers))
     app.include_router(event_routes(store, workers))
     app.add_middleware(Gate, token=token)
 

@@ -55,7 +55,7 @@ def call_route(store: Store, workers: Workers) -> Route:
             channel = exchange.respond(
                 sum(stop - start for start, stop in reader.ranges), {"content-type": wire.MEDIA_TYPE}
             )
-            channel.write_ranges(reader, reader.blob.descriptor, reader.ranges)
+            channel.write_ranges(reader)
         return None
 
     async def endpoint(request: Request) -> Response:

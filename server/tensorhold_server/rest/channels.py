@@ -15,8 +15,8 @@ from starlette.types import Receive, Send
 
 from tensorhold.model.errors import DeadlineError, InvalidDataError, UnavailableError
 from tensorhold.model.limits import BLOCK_BYTES
-from tensorhold.model.service import Ranges
-from tensorhold.model.streams import Chunk, ChunkReader, Reader, scratch
+from tensorhold.model.streams import Chunk, ChunkReader
+from tensorhold_server.store.packs import BlobRanges
 
 T = TypeVar("T")
 
@@ -56,11 +56,9 @@ class Channel(ABC):
     def close(self) -> None:  # noqa: B027
         """Called when the handler is done."""
 
-    def write_ranges(self, reader: Reader, descriptor: int | None, ranges: Ranges) -> None:
-        """Write what `reader` gives, which are these ranges of the file, if there is one."""
-        staging = scratch(BLOCK_BYTES)
-        while count := reader.readinto(staging):
-            self.write(staging[:count])
+    def write_ranges(self, source: BlobRanges) -> None:
+        for chunk in source.chunks:
+            self.write(chunk)
 
 
 class SocketChannel(Channel):
@@ -86,13 +84,13 @@ class SocketChannel(Channel):
         while rest:
             rest = rest[self._when_ready(select.POLLOUT, self._socket.send, rest) :]
 
-    def write_ranges(self, reader: Reader, descriptor: int | None, ranges: Ranges) -> None:
+    def write_ranges(self, source: BlobRanges) -> None:
         # Only files go by sendfile: the kernel keeps reading from the pages after the call has returned.
-        if descriptor is None:
-            return super().write_ranges(reader, descriptor, ranges)
-        for start, stop in ranges:
+        if source.descriptor is None:
+            return super().write_ranges(source)
+        for start, stop in source.ranges:
             while start < stop:
-                arguments = (self._socket.fileno(), descriptor, start, stop - start)
+                arguments = (self._socket.fileno(), source.descriptor, start, stop - start)
                 if not (count := self._when_ready(select.POLLOUT, os.sendfile, *arguments)):
                     raise UnavailableError("a pack became shorter while it was read")
                 start += count
@@ -133,7 +131,8 @@ class LoopChannel(Channel):
 
     def write(self, chunk: Chunk) -> None:
         # The transport keeps what it cannot send at once, so it needs a copy.
-        self.on_loop(self._send_body(bytes(chunk)))
+        for start in range(0, len(chunk), BLOCK_BYTES):
+            self.on_loop(self._send_body(bytes(chunk[start : start + BLOCK_BYTES])))
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
         self._last_progress = time.monotonic()

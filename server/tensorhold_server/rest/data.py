@@ -1,11 +1,12 @@
 """The routes that take a file in and give a file out."""
 
+import asyncio
 import functools
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tensorhold.model.versions import Draft
+from tensorhold.model.places import DISK
 from tensorhold_server.rest import downloads, uploads
 from tensorhold_server.rest.exchange import Threaded, Workers
 from tensorhold_server.rest.listings import as_json
@@ -21,7 +22,9 @@ def data_routes(store: Store, workers: Workers) -> APIRouter:
     async def put(name: str, request: Request, query: Annotated[UploadQuery, Query()]) -> Response:
         """Store the body, a tensor file, as the next version of a name."""
         uploads.refuse_unsupported(request.headers)
-        receive = functools.partial(uploads.receive, store, Draft(name, query.step), query, request.headers)
+        if (draft := query.draft(name)).place != DISK:  # an absent place is refused before the body is sent
+            await asyncio.to_thread(store.parts.memory.inventory.candidates, draft.place)
+        receive = functools.partial(uploads.receive, store, draft, query, request.headers)
         return Threaded(workers, lambda exchange: as_json(receive(exchange), 201))
 
     @router.head("/{name:path}")

@@ -51,10 +51,9 @@ def send(
     store: Store, name: str, query: DownloadQuery, request: Headers, head_only: bool, exchange: Exchange
 ) -> Response | None:
     ref = query.ref(name)
-    opened = store.open(ref, False)
-    stored = StoredSource(store, opened)
-    version = stored.version
-    with store.parts.activity.on(version.id):
+    opened = store.open(ref, True)
+    version = opened.version
+    with contextlib.closing(StoredSource(store, opened)) as stored, store.parts.activity.on(version.id):
         source = _chosen(stored, query)
         lone = source.tensors[source.tree] if type(source.tree) is int else None
         format_name = query.format or ("dense" if lone else "safetensors")

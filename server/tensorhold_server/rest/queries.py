@@ -8,7 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator
 
 from tensorhold.model import dtypes
 from tensorhold.model.slices import parse_index, parse_sequences, parse_shape
-from tensorhold.model.versions import Ref
+from tensorhold.model.versions import Draft, Ref
+
+_PLACES = "One of disk, cpu, cuda:N and auto."
 
 
 def _parsed(parse: Callable[[str], object]) -> PlainValidator:
@@ -35,6 +37,11 @@ class UploadQuery(Query):
     )
     dtype: Dtype = Field(None, description="For raw bytes and JSON, such as float32.")
     shape: Annotated[Any, _parsed(parse_shape)] = Field(None, description="For raw bytes, such as 2,3.")
+    place: str = Field("", description=f"{_PLACES} The default is disk, or cpu if not durable.")
+    durable: bool = Field(True, description="With false it is in memory only, and a restart loses it.")
+
+    def draft(self, name: str) -> Draft:
+        return Draft(name, self.step, place=self.place, durable=self.durable)
 
 
 class VersionQuery(Query):
@@ -62,6 +69,10 @@ class DownloadQuery(VersionQuery):
 
 class DeleteQuery(VersionQuery):
     all: bool = Field(False, description="Delete every version of the name.")
+
+
+class PlaceQuery(VersionQuery):
+    place: str = Field(description=_PLACES)
 
 
 class NamesQuery(Query):

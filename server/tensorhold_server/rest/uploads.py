@@ -46,6 +46,8 @@ def receive(store: Store, draft: Draft, query: UploadQuery, headers: Headers, ex
         if size is not None and size <= SMALL_BYTES:
             data = MemoryInput(data.peek(size + 1))  # which makes the save a small one
         is_json = sniff(data) == "json"
+        if size and not is_json:  # a combined file tells of each tensor only when it comes to it
+            draft = draft.sized(size, 0)
         return upload(_parse(data, query), store, draft, workers=2)
     except UnsupportedError:
         raise

@@ -8,20 +8,22 @@ from tensorhold_server.store.collection import collecting
 from tensorhold_server.store.folder import locked, open_parts
 from tensorhold_server.store.listings import Listings
 from tensorhold_server.store.meetings import RankMeetings
+from tensorhold_server.store.placer import keeping_places
+from tensorhold_server.store.placing import Placing
 from tensorhold_server.store.recovery import recover
 from tensorhold_server.store.retention import Retention
 from tensorhold_server.store.scanning import scanner
 from tensorhold_server.store.watching import Watching
 
 
-class Store(RankMeetings, Listings, Retention, Watching):
+class Store(RankMeetings, Listings, Placing, Retention, Watching):
     """Any number of threads may call it."""
 
 
 @contextlib.contextmanager
 def open_store(settings: Settings) -> Iterator[Store]:
-    """Lock the data folder, recover from a crash if there was one, and scan and collect while open."""
+    """Lock the data folder, recover from a crash if there was one, and scan, collect and place while open."""
     with locked(settings.data), open_parts(settings) as parts:
         recover(parts)
-        with collecting(parts), scanner(parts):
+        with collecting(parts), scanner(parts), keeping_places(parts):
             yield Store(parts)

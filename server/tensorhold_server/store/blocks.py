@@ -9,9 +9,9 @@ from tensorhold.model.checksums import Integers, digest
 from tensorhold.model.errors import CorruptError, NotFoundError
 from tensorhold.model.limits import MIB
 from tensorhold.model.manifest import PackIndex
-from tensorhold_server.blobs import Blobs
 from tensorhold_server.blobs.aligned import ALIGNMENT, aligned
-from tensorhold_server.store.parts import pack_key
+from tensorhold_server.catalog.versions import Record
+from tensorhold_server.store.parts import Parts, pack_key
 
 _WINDOW_BYTES = 4 * MIB
 _WINDOW_BLOCKS = 512
@@ -19,7 +19,7 @@ _WINDOW_BLOCKS = 512
 
 
 def checked_blocks(
-    blobs: Blobs, index: PackIndex, records: Integers, pace: Callable[[], None] | None
+    parts: Parts, version: Record, index: PackIndex, records: Integers, pace: Callable[[], None] | None
 ) -> Iterator[tuple[int, memoryview | None]]:
     """Each block's record, and its bytes until the next block, or None if they are not the writer's.
 
@@ -31,8 +31,12 @@ def checked_blocks(
     starts, stops, owned_by = (column[chosen].tolist() for column in (*layout.blocks, owners))
     digests, first = index.block_digests(chosen), 0
     window = aligned(min(_WINDOW_BYTES, _whole_pages(layout.size)))
+    if version.durable:  # the disk's copy is the one that must last
+        opened = parts.blobs.open(pack_key(index.id), cached=pace is None)
+    else:
+        opened = parts.open_pack(version.holder, index.id)
     try:
-        with blobs.open(pack_key(index.id), cached=pace is None) as blob:
+        with opened as blob:
             if blob.size < layout.size:  # a reader may ask for more than these records
                 raise CorruptError("the pack is cut off")
             while first < len(starts):

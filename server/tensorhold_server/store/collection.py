@@ -14,7 +14,8 @@ from tensorhold.model.meetings import Stage
 from tensorhold_server.catalog import holdings, meetings, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks, retention
-from tensorhold_server.store.parts import Parts, log
+from tensorhold_server.store.chores import chore
+from tensorhold_server.store.parts import Parts
 
 REMEMBER_SECONDS = 3600
 """For how long after its release a version's id still stops a retry from committing it again."""
@@ -106,26 +107,12 @@ def _delete_doomed(parts: Parts) -> int:
 
 @contextlib.contextmanager
 def collecting(parts: Parts) -> Iterator[None]:
-    stopping = threading.Event()
     pause = min(_MAX_PAUSE_SECONDS, parts.settings.read_grace / 2, parts.settings.upload_expiry / 2)
-
-    def run() -> None:
-        while not stopping.is_set():
-            parts.garbage_waiting.wait(pause)
-            parts.garbage_waiting.clear()
-            try:
-                while not stopping.is_set() and collect(parts, time.time()):
-                    pass
-            except Exception:
-                log.exception("collection failed, and will be tried again")
-
-    thread = threading.Thread(target=run, name="collector")
-    thread.start()
     try:
-        yield
+        with chore(
+            "collector", lambda: collect(parts, time.time()), parts.garbage_waiting, pause, threading.Event()
+        ):
+            yield
     finally:
-        stopping.set()
-        parts.garbage_waiting.set()
-        thread.join()
         with contextlib.suppress(Error):  # the next start mends them too
             marks.catch_up(parts)

@@ -11,13 +11,13 @@ from tensorhold.model.errors import CorruptError, InvalidDataError
 from tensorhold.model.manifest import Manifest, PackUse, from_column
 from tensorhold.model.parallel import run_all
 from tensorhold_server.analysis.nans import has_nan, kind_of
-from tensorhold_server.catalog import health
+from tensorhold_server.catalog import health, versions
 from tensorhold_server.catalog.schema import Health
-from tensorhold_server.catalog.versions import Record
+from tensorhold_server.catalog.versions import Kind, Record
 from tensorhold_server.store import marks
 from tensorhold_server.store.blocks import checked_blocks
 from tensorhold_server.store.parts import Parts, log, pack_key
-from tensorhold_server.store.retention import displace_stepless
+from tensorhold_server.store.retention import displace
 
 _UNKNOWN, _CLEAN, _NAN = range(3)
 """A pack's findings have one of these for each record, for each kind of float that it was read as."""
@@ -90,7 +90,7 @@ class Examination:
                 untested.setdefault(record, []).append(kind)
         wanted = np.array(list(untested), np.int64) if self._pace else use.records
         damaged = set()
-        for record, block in checked_blocks(self._parts.blobs, use.index, wanted, self._pace):
+        for record, block in checked_blocks(self._parts, self._record, use.index, wanted, self._pace):
             if block is None:
                 damaged.add(record)
                 continue
@@ -123,8 +123,11 @@ class Examination:
                     health.set_findings(db, result.key, result.findings)
             if verdict is not None:
                 health.set_verdict(db, record, verdict, keys)
-            is_stepless = verdict is not None and record.step is None
-            displaced = displace_stepless(self._parts, db, record.name, time.time()) if is_stepless else []
+            # The memory of a deleted version is freed at once, even under the scan.
+            is_news = is_news and versions.is_live(db, record.id)
+            displaced = (
+                displace(self._parts, db, record.name, Kind.of(record), time.time()) if is_news else []
+            )
         marks.leave(self._parts, deleted=displaced)
         if is_news and verdict in (Health.NAN, Health.DAMAGED):
             log.warning("unhealthy", name=record.name, version=record.number, why=verdict.name, keys=keys)

@@ -9,6 +9,8 @@ import filelock
 from tensorhold.model.errors import ConflictError
 from tensorhold_server.blobs.local import LocalBlobs, make_folder, sync_folder
 from tensorhold_server.catalog.database import Catalog
+from tensorhold_server.placement.memory import Memory
+from tensorhold_server.placement.sharing import Lender
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.parts import Parts
 
@@ -33,6 +35,8 @@ def open_parts(settings: Settings, catalog_file: str = CATALOG_FILE) -> Iterator
     with (
         contextlib.closing(LocalBlobs(settings.data)) as blobs,
         contextlib.closing(Catalog(settings.data / catalog_file)) as catalog,
+        contextlib.closing(Memory(settings)) as memory,
+        contextlib.closing(Lender(memory)) as lender,
     ):
         sync_folder(settings.data)
-        yield Parts(settings, catalog, blobs)
+        yield Parts(settings, catalog, blobs, memory, lender)

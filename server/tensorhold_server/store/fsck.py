@@ -84,7 +84,7 @@ def _verify(parts: Parts) -> Iterator[str]:
             yield str(error)
             continue
         keys = []
-        for use in manifest.packs:
+        for use in manifest.packs if record.durable else ():
             if use.index.id not in damage:
                 damage[use.index.id] = damaged_records(parts.blobs, use.index)
             if damage[use.index.id]:

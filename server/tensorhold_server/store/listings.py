@@ -8,11 +8,12 @@ from tensorhold.model import keys
 from tensorhold.model.errors import InvalidDataError, NotFoundError, NoVersionError
 from tensorhold.model.limits import MAX_INTEGER, MAX_PAGE
 from tensorhold.model.service import NamePage, VersionPage
-from tensorhold.model.versions import Ref
+from tensorhold.model.versions import Ref, Version
 from tensorhold_server.catalog import rules, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Part, log
+from tensorhold_server.store.placer import prune
 
 _SUGGESTED_FROM = 500
 
@@ -29,6 +30,13 @@ def not_found(db: Connection, ref: Ref) -> NotFoundError:
     wanted = f"version {ref.version}" if ref.step is None else f"version with step {ref.step}"
     step = "" if latest.step is None else f", with step {latest.step}"
     return NotFoundError(f"{ref.name!r} has no {wanted}; its latest is version {latest.number}{step}")
+
+
+def lost(version: Version) -> NotFoundError:
+    return NotFoundError(
+        f"{version.label} was in memory only (durable=False), and was lost when the server stopped; "
+        "save it again, or ask for an earlier version by its number"
+    )
 
 
 def _check_page(limit: int, after: int = 0) -> None:
@@ -50,7 +58,7 @@ class Listings(Part):
         self.parts.require_agreement()
         ref = Ref(name)
         with self.parts.catalog.reading() as db:
-            found = [record.version for record in versions.page(db, name, after, limit + 1)]
+            found = [self.parts.version(record) for record in versions.page(db, name, after, limit + 1)]
             if not found and not after:
                 raise not_found(db, ref)
             keep = rules.keep_of(db, name)
@@ -71,5 +79,6 @@ class Listings(Part):
             # The name leaves the listings, where an unseen rule would lie in wait for its next user.
             cleared = rules.change(db, ref.name, None) if everything else []
         marks.leave(parts, deleted=ids, terms=cleared)
+        prune(parts, ref.name)
         log.info("deleted", name=ref.name, versions=len(records), last=records[-1].number)
         return [record.number for record in records]

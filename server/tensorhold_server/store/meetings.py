@@ -14,7 +14,7 @@ from tensorhold.model.manifest import PackIndex
 from tensorhold.model.meetings import Failure, SaveTask, Seat, Stage, Standing
 from tensorhold.model.service import Search, Upload
 from tensorhold.model.versions import Draft, Ref
-from tensorhold_server.catalog import meetings
+from tensorhold_server.catalog import meetings, versions
 from tensorhold_server.catalog.meetings import Meeting, SeatRow
 from tensorhold_server.store import seating
 from tensorhold_server.store.assembly import Plan, assemble, gather, share_out
@@ -42,6 +42,8 @@ def _joint(drafts: list[Draft], version_id: str) -> Draft:
     keeps = {draft.keep for draft in drafts if draft.keep}
     if len(keeps) > 1:
         raise InvalidDataError(f"the ranks give different rules: {', '.join(sorted(map(repr, keeps))[:3])}")
+    if len(places := {f"place={draft.place!r}, durable={draft.durable}" for draft in drafts}) > 1:
+        raise InvalidDataError(f"the ranks give different places: {'; '.join(sorted(places)[:3])}")
     return msgspec.structs.replace(drafts[0], id=version_id, metrics=metrics, keep=next(iter(keeps), None))
 
 
@@ -124,6 +126,7 @@ class RankMeetings(Uploads, Reads):
     def _end(self, meeting: Meeting, stage: Stage, outcome: object) -> None:
         with self.parts.catalog.writing() as db:
             seating.end(db, meetings.by_id(db, meeting.id), stage, _encode(outcome))
+        self.close(meeting.id)
 
     def _messages(self, rows: Iterable[SeatRow], kind: Any) -> Iterator[Any]:
         """One at a time. If the meeting ends meanwhile they are malformed, which then changes nothing."""
@@ -144,15 +147,23 @@ class RankMeetings(Uploads, Reads):
             if (search := self._choose(meeting, first.ref)).found is None:
                 return
             subject, plan, tasks = search.found.id, b"", [_encode(search)] * len(rows)
+            self._lease_for(meeting, subject)
         else:
             merged, held = gather(sealed for _, sealed in self._messages(rows, tuple[Seat, bytes]))
-            upload = self.begin(_joint([seat.draft for seat in seats if seat.draft], meeting.id))
+            draft = _joint([seat.draft for seat in seats if seat.draft], meeting.id)
+            upload = self.begin(draft.sized(merged.manifest.nbytes, len(merged.manifest.tensors)))
             reuse = self.offer(upload, [piece.digests for piece in pieces_in(merged.pieces)])
             tasks = [_encode(SaveTask(upload, groups)) for groups in share_out(held, merged, reuse)]
             subject, plan = upload.id, _encode(Plan(merged, reuse.packs))
             del merged, held, reuse  # the catalog is about to copy the plan
         if not self._start_work(meeting, rows, tasks, plan, subject=subject) and upload:
             self.abort(upload)
+
+    def _lease_for(self, meeting: Meeting, version_id: str) -> None:
+        """A version in memory only must stay until every rank has opened it."""
+        with self.parts.catalog.reading() as db:
+            if record := versions.by_id(db, version_id):
+                self.parts.memory.lease(record.holder, meeting.id)
 
     def _choose(self, meeting: Meeting, ref: Ref) -> Search:
         """An unfinished search is kept as the meeting's plan, and the next rank that asks carries it on."""

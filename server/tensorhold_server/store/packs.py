@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterable
 
 from tensorhold.model.checksums import BlockHasher
-from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
+from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError, UnavailableError
 from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.manifest import Layout, PackIndex
 from tensorhold.model.service import Ranges
-from tensorhold.model.streams import Chunk, Reader, as_reader, fill, scratch
+from tensorhold.model.streams import Chunk, ChunkReader, RangeReader, Reader, as_reader, fill, scratch
 from tensorhold_server.blobs import Blob, Blobs
+from tensorhold_server.placement.devices import Segment
 from tensorhold_server.store.parts import pack_key
 
 
@@ -38,30 +39,49 @@ def write_pack(blobs: Blobs, pack_id: str, layout: Layout, data: Iterable[Chunk]
     return PackIndex(pack_id, layout, reader.hasher.digests)
 
 
-class RangeReader:
+def fill_segment(
+    segment: Segment, pack_id: str, layout: Layout, data: Reader, *, read_back: bool
+) -> PackIndex:
+    """As `write_pack`, into memory."""
+    reader = _HashingReader(data, layout)
+    segment.fill(layout.size, reader)
+    index = PackIndex(pack_id, layout, reader.hasher.digests)
+    if read_back and _differing_records(segment, index):
+        raise garbled_in_memory()
+    return index
+
+
+def garbled_in_memory() -> UnavailableError:
+    return UnavailableError("the server's memory did not give back the bytes that were copied to it")
+
+
+class BlobRanges:
     """Ranges of a blob, back to back. Whoever can use the blob's descriptor may send them from there."""
 
     def __init__(self, blob: Blob, ranges: Ranges) -> None:
         if any(stop > blob.size for _, stop in ranges):
             raise CorruptError(f"its pack has only {blob.size:,} bytes")
-        self.blob = blob
+        self.descriptor = blob.descriptor
         self.ranges = ranges
-        self._pending = iter(ranges)
-        self._position = self._stop = 0
+        self.chunks = (chunk for span in ranges for chunk in blob.chunks(*span))
+        reader = ChunkReader(self.chunks) if blob.descriptor is None else RangeReader(blob.read_at, ranges)
+        self.readinto = reader.readinto
 
-    def readinto(self, into: memoryview, /) -> int:
-        if self._position == self._stop:
-            self._position, self._stop = next(self._pending, (0, 0))
-        count = self.blob.read_at(self._position, into[: self._stop - self._position])
-        self._position += count
-        return count
+    def close(self) -> None:
+        """A GPU may still be reading ahead."""
+        self.chunks.close()
+
+
+def _differing_records(blob: Blob, index: PackIndex) -> list[int]:
+    hasher = BlockHasher(index.layout.starts, index.layout.sizes)
+    with contextlib.suppress(CorruptError):
+        for chunk in blob.chunks(0, blob.size):
+            hasher.feed(chunk)
+    return index.differing_records(hasher.digests)
 
 
 def damaged_records(blobs: Blobs, index: PackIndex) -> list[int]:
     """Read a whole pack, and return the records that do not match the index."""
-    layout = index.layout
-    hasher, staging = BlockHasher(layout.starts, layout.sizes), scratch(BLOCK_BYTES)
     with contextlib.suppress(NotFoundError, CorruptError), blobs.open(pack_key(index.id)) as blob:
-        while count := blob.read_at(hasher.position, staging):
-            hasher.feed(staging[:count])
-    return index.differing_records(hasher.digests)
+        return _differing_records(blob, index)
+    return index.differing_records(b"")

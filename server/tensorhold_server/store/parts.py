@@ -1,17 +1,23 @@
 """What every part of the store works with."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
+import msgspec
 import structlog
 
 from tensorhold.model.checksums import unseal
 from tensorhold.model.errors import ConflictError, CorruptError, NotFoundError
 from tensorhold.model.manifest import Manifest
-from tensorhold_server.blobs import PACKS, Blobs
+from tensorhold.model.versions import Version
+from tensorhold_server.blobs import PACKS, Blob, Blobs
 from tensorhold_server.catalog.database import Catalog
 from tensorhold_server.catalog.versions import Record
+from tensorhold_server.placement.memory import Memory
+from tensorhold_server.placement.sharing import Lender
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.activity import Activity
 from tensorhold_server.store.signals import Signals
@@ -28,10 +34,13 @@ class Parts:
     settings: Settings
     catalog: Catalog
     blobs: Blobs
+    memory: Memory
+    lender: Lender
     activity: Activity = field(default_factory=Activity)
     signals: Signals = field(default_factory=Signals)
     garbage_waiting: threading.Event = field(default_factory=threading.Event)
     scan_waiting: threading.Event = field(default_factory=threading.Event)
+    placing_waiting: threading.Event = field(default_factory=threading.Event)
     displaced: SimpleQueue[str] = field(default_factory=SimpleQueue)
     """Versions that newer ones replaced. Their tombstones need not delay a save."""
     marks_missing: bool = False
@@ -44,6 +53,21 @@ class Parts:
                 f"the catalog is lost, old or another store's: {self.disagreement}. "
                 "Stop the server and run `tensorhold fsck --rebuild`"
             )
+
+    def version(self, record: Record) -> Version:
+        """With the place that it is in just now."""
+        copy = self.memory.whole.get(record.holder)
+        return msgspec.structs.replace(record.version, place=copy.device.name) if copy else record.version
+
+    @contextlib.contextmanager
+    def open_pack(self, holder: str, pack_id: str) -> Iterator[Blob]:
+        """From the holder's place."""
+        with self.memory.reading(holder, pack_id) as segment:
+            if segment:
+                yield segment
+                return
+        with self.blobs.open(pack_key(pack_id)) as blob:
+            yield blob
 
     def sealed_manifest(self, record: Record) -> bytes:
         try:

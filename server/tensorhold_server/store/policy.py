@@ -10,6 +10,7 @@ from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Entry
 
 STEPLESS_KEPT = 3
+MEMORY_ONLY_KEPT = 2
 _decode_metrics = msgspec.msgpack.Decoder(Metrics).decode
 
 

@@ -11,7 +11,7 @@ from tensorhold.model.watching import Hold, hold_seconds
 from tensorhold_server.catalog import leases, rules, versions
 from tensorhold_server.catalog.leases import Lease
 from tensorhold_server.catalog.schema import VersionState
-from tensorhold_server.catalog.versions import Entry, Record
+from tensorhold_server.catalog.versions import Entry, Kind, Record
 from tensorhold_server.store import marks, policy
 from tensorhold_server.store.listings import not_found
 from tensorhold_server.store.parts import Part, Parts, log
@@ -58,9 +58,13 @@ def lease_on(db: Connection, record: Record, seconds: float) -> Lease:
     return lease
 
 
-def displace_stepless(parts: Parts, db: Connection, name: str, now: float) -> list[str]:
-    """Returns the ids of the versions that it deleted, which need tombstones."""
-    surplus = policy.surplus_without_step(versions.entries(db, name, with_step=False))
+def displace(parts: Parts, db: Connection, name: str, kind: Kind, now: float) -> list[str]:
+    """Delete what later versions have replaced. Returns the ids, which need tombstones."""
+    if kind is Kind.STEPPED:
+        return []
+    entries = versions.entries(db, name, kind)
+    is_stepless = kind is Kind.STEPLESS
+    surplus = policy.surplus_without_step(entries) if is_stepless else entries[policy.MEMORY_ONLY_KEPT :]
     return _delete(parts, db, _unheld(db, name, surplus, now), now)
 
 
@@ -75,7 +79,8 @@ def expire_holds(parts: Parts, now: float) -> int:
             leases.remove(db, lease.name, lease.id)
         for name in {lease.name for lease in due}:
             rules.stir(db, name)
-            deleted += displace_stepless(parts, db, name, now)
+            for kind in Kind:
+                deleted += displace(parts, db, name, kind, now)
     marks.leave(parts, deleted=deleted)
     marks.remove_terms(parts.blobs, [lease.id for lease in due if not lease.onward])
     return len(due)
@@ -93,7 +98,7 @@ def _enforce(parts: Parts, due: rules.Due, now: float) -> bool:
     # A name may have 100,000 versions, so saves must not have to wait for the choice.
     with parts.catalog.reading(at_one_moment=True) as db:
         keep = rules.keep_of(db, due.name)
-        surplus = policy.surplus_by_rule(versions.entries(db, due.name, with_step=True), keep) if keep else []
+        surplus = policy.surplus_by_rule(versions.entries(db, due.name, Kind.STEPPED), keep) if keep else []
     with parts.catalog.writing() as db:
         if rules.is_upset_since(db, due):
             return True

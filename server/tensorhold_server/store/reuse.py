@@ -11,8 +11,8 @@ import numpy as np
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
 from tensorhold.model.manifest import PackIndex, to_column
 from tensorhold.model.service import NEW, SCATTERED, Reuse, Upload
-from tensorhold.model.versions import Ref
 from tensorhold_server.catalog import health, holdings, uploads, versions
+from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store.packs import damaged_records
 from tensorhold_server.store.parts import Parts, log, pack_key
 
@@ -23,7 +23,8 @@ _TRUST_SECONDS = 24 * 3600
 def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
     homes, records = np.full(len(pieces), NEW), np.zeros(len(pieces), np.int64)
     with parts.catalog.reading() as db:
-        base = versions.find(db, Ref(uploads.draft_of(db, upload).name))
+        draft = uploads.draft_of(db, upload)
+        base = versions.latest_alike(db, draft.name, durable=draft.durable)
     try:
         indexes = [use.index for use in parts.manifest(base).packs] if base else []
     except (CorruptError, InvalidDataError) as error:
@@ -46,7 +47,7 @@ def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
         else:
             scattered |= found.keys()
 
-    usable = _hold_intact(parts, upload, base.holder, [index for index, _ in candidates]) if base else set()
+    usable = _hold_intact(parts, upload, base, [index for index, _ in candidates]) if base else set()
     chosen = [(index, found) for index, found in candidates if index.id in usable]
     places = dict.fromkeys(scattered, (SCATTERED, 0))
     for home, (_, found) in enumerate(chosen):
@@ -56,16 +57,19 @@ def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
     return Reuse([index for index, _ in chosen], to_column(homes), to_column(records))
 
 
-def _hold_intact(parts: Parts, upload: Upload, base_holder: str, indexes: list[PackIndex]) -> set[str]:
+def _hold_intact(parts: Parts, upload: Upload, base: Record, indexes: list[PackIndex]) -> set[str]:
     """Hold these packs for the upload, and return the ids of those that can be trusted."""
     if not indexes:
         return set()
     with parts.catalog.writing() as db:
         uploads.draft_of(db, upload)
-        available, held = holdings.held_by(db, base_holder), holdings.held_by(db, upload.id)
+        available, held = holdings.held_by(db, base.holder), holdings.held_by(db, upload.id)
         indexes = [index for index in indexes if pack_key(index.id) in available]
         holdings.hold(db, upload.id, {pack_key(index.id) for index in indexes} - held.keys())
-    return {index.id for index in indexes if _is_intact(parts, index, available[pack_key(index.id)].verified)}
+    if base.durable:
+        indexes = [it for it in indexes if _is_intact(parts, it, available[pack_key(it.id)].verified)]
+    copy = parts.memory.unfinished.get(upload.id)
+    return {it.id for it in indexes if (copy and parts.memory.adopt(copy, it.id)) or base.durable}
 
 
 def _is_intact(parts: Parts, index: PackIndex, verified: float | None) -> bool:

@@ -1,18 +1,18 @@
 """The background scan: each version once, oldest first, giving way to transfers."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from sqlalchemy import Connection
 
-from tensorhold.model.errors import Error
 from tensorhold_server.catalog import versions
 from tensorhold_server.catalog.schema import Health
-from tensorhold_server.catalog.versions import Record
+from tensorhold_server.catalog.versions import Kind, Record
+from tensorhold_server.store.chores import chore
 from tensorhold_server.store.examination import Examination
-from tensorhold_server.store.parts import Parts, log
+from tensorhold_server.store.parts import Parts
 from tensorhold_server.store.policy import STEPLESS_KEPT
 
 _QUIET_SECONDS = 0.1
@@ -51,8 +51,8 @@ def _next_due(db: Connection) -> tuple[Record, float] | None:
     """The version to scan, and since when it counts as waiting."""
     if (oldest := versions.oldest_unscanned(db)) is None:
         return None
-    if oldest.step is None:
-        entries = versions.entries(db, oldest.name, with_step=False)
+    if Kind.of(oldest) is Kind.STEPLESS:
+        entries = versions.entries(db, oldest.name, Kind.STEPLESS)
         if sum(entry.health == Health.UNSCANNED for entry in entries) > STEPLESS_KEPT:
             # They pile up until one is found healthy, which lets all before it go unscanned.
             newest = next(entry for entry in entries if entry.health == Health.UNSCANNED)
@@ -82,33 +82,13 @@ def scan_next(parts: Parts, give_way: Callable[[float], None]) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def scanner(parts: Parts) -> Iterator[None]:
+def scanner(parts: Parts) -> AbstractContextManager[None]:
     stopping = threading.Event()
     pacer = Pacer(parts, stopping)
 
-    def run() -> None:
-        while not stopping.is_set():
-            parts.scan_waiting.clear()
-            try:
-                if scan_next(parts, pacer.give_way):
-                    while scan_next(parts, pacer.give_way):
-                        pass
-                    parts.garbage_waiting.set()
-            except _Stopped:
-                return
-            except Exception as error:
-                trace = not isinstance(error, Error)
-                log.error("the scan failed, and will be tried again", error=str(error), exc_info=trace)
-                stopping.wait(_PAUSE_SECONDS)
-            if not stopping.is_set():
-                parts.scan_waiting.wait(_PAUSE_SECONDS)
+    def work() -> bool:
+        while scan_next(parts, pacer.give_way):
+            parts.garbage_waiting.set()
+        return False
 
-    thread = threading.Thread(target=run, name="scanner")
-    thread.start()
-    try:
-        yield
-    finally:
-        stopping.set()
-        parts.scan_waiting.set()
-        thread.join()
+    return chore("scanner", work, parts.scan_waiting, _PAUSE_SECONDS, stopping)

@@ -31,7 +31,7 @@ def search_on(parts: Parts, ref: Ref, search: Search) -> Search:
         position = search.packs_read if record else 0
         record = record or versions.newest_without_nan(db, ref, search.rejected)
         if record is None:
-            raise _nothing_healthy(db, ref)
+            raise _nothing_healthy(parts, db, ref)
     with parts.activity.on(record.id):
         examination, deadline = Examination(parts, record), time.monotonic() + ROUND_SECONDS
         while examination.verdict is None:
@@ -43,16 +43,18 @@ def search_on(parts: Parts, ref: Ref, search: Search) -> Search:
             return Search(rejected=[*search.rejected, record.number])
         with parts.catalog.reading() as db:
             found = versions.by_id(db, record.id) or record
-            return Search(found=found.version, skipped=_unhealthy(db, ref, record.number))
+            return Search(found=parts.version(found), skipped=_unhealthy(parts, db, ref, record.number))
 
 
-def _unhealthy(db: Connection, ref: Ref, after: int) -> list[Version]:
-    return [record.version for record in versions.unhealthy(db, ref, after, _SKIPPED_TOLD)]
+def _unhealthy(parts: Parts, db: Connection, ref: Ref, after: int) -> list[Version]:
+    return [parts.version(record) for record in versions.unhealthy(db, ref, after, _SKIPPED_TOLD)]
 
 
-def _nothing_healthy(db: Connection, ref: Ref) -> Error:
+def _nothing_healthy(parts: Parts, db: Connection, ref: Ref) -> Error:
     plain = Ref(ref.name, ref.version, ref.step)
     if versions.find(db, plain) is None:
         return not_found(db, plain)
     asked = "" if plain == Ref(ref.name) else " of those asked for"
-    return UnhealthyError(f"{ref.name!r} has no healthy version{asked}: {faults_of(_unhealthy(db, ref, 0))}")
+    return UnhealthyError(
+        f"{ref.name!r} has no healthy version{asked}: {faults_of(_unhealthy(parts, db, ref, 0))}"
+    )

@@ -75,7 +75,7 @@ def end(db: Connection, meeting: Meeting, stage: Stage, outcome: bytes) -> Meeti
     if meeting.stage > Stage.WORKING:
         return meeting
     if record := versions.by_id(db, meeting.id):
-        stage, outcome = Stage.DONE, _encode(record.version)
+        stage, outcome = Stage.DONE, outcome if stage == Stage.DONE else _encode(record.version)
     elif meeting.subject and uploads.remove(db, meeting.subject):
         holdings.release(db, meeting.subject)
     meetings.drop_bulk(db, meeting.id)

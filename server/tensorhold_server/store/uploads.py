@@ -5,7 +5,7 @@ A blob is registered, then written, then pointed at. The catalog's transaction i
 
 import contextlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 from sqlalchemy import Connection
@@ -13,18 +13,18 @@ from sqlalchemy import Connection
 from tensorhold.model.checksums import seal, unseal
 from tensorhold.model.errors import ConflictError, Error, InvalidDataError, some
 from tensorhold.model.manifest import Layout, Manifest
+from tensorhold.model.places import DISK
 from tensorhold.model.service import Receipt, Reuse, Upload, changed_while_sent
 from tensorhold.model.streams import Chunk, Reader
 from tensorhold.model.versions import Draft, Version, fresh_id
 from tensorhold_server.blobs import MANIFESTS
 from tensorhold_server.catalog import events, holdings, rules, uploads, versions
 from tensorhold_server.catalog.schema import Health
-from tensorhold_server.catalog.versions import Record
-from tensorhold_server.store import marks
+from tensorhold_server.catalog.versions import Kind, Record
+from tensorhold_server.store import arrivals, marks, placer
 from tensorhold_server.store.examination import is_free_of_nan
-from tensorhold_server.store.packs import write_pack
 from tensorhold_server.store.parts import Part, log, pack_key
-from tensorhold_server.store.retention import displace_stepless
+from tensorhold_server.store.retention import displace
 from tensorhold_server.store.reuse import find_reusable
 from tensorhold_server.store.watching import announce
 
@@ -43,7 +43,10 @@ def _register(db: Connection, upload: Upload, keys: Sequence[str]) -> None:
 class Uploads(Part):
     def begin(self, draft: Draft) -> Upload:
         with self.parts.catalog.writing() as db:
-            return self._open(db, draft)
+            upload = self._open(db, draft)
+        with self._aborting_on_failure(upload):
+            placer.reserve(self.parts, upload.id, draft)
+        return upload
 
     def offer(self, upload: Upload, pieces: list[bytes]) -> Reuse:
         self.parts.require_agreement()
@@ -56,12 +59,17 @@ class Uploads(Part):
         layout.check()
         key = pack_key(pack_id)
         with parts.activity.on(upload.id, key):
+            # What goes to memory alone leaves nothing behind in a crash, so it is registered afterwards.
+            copy = parts.memory.unfinished.get(upload.id)
+            if registers_first := copy is None or copy.durable:
+                with parts.catalog.writing() as db:
+                    durable = uploads.draft_of(db, upload).durable
+                    _register(db, upload, [key])
+            durable = registers_first and durable
+            index = arrivals.take_pack(parts, upload.id, pack_id, layout, data, durable=durable)
             with parts.catalog.writing() as db:
                 uploads.draft_of(db, upload)
-                _register(db, upload, [key])
-            index = write_pack(parts.blobs, pack_id, layout, data)
-            with parts.catalog.writing() as db:
-                uploads.draft_of(db, upload)
+                _register(db, upload, [] if registers_first else [key])
                 holdings.mark_stored(db, {key: index.fingerprint}, time.time())
         return Receipt(pack_id, index.digests)
 
@@ -83,6 +91,9 @@ class Uploads(Part):
         with self.parts.catalog.writing() as db:
             if uploads.remove(db, upload.id):
                 holdings.release(db, upload.id)
+        if copy := self.parts.memory.newest_copy(upload.id):
+            placer.prune(self.parts, copy.name)
+            self.parts.placing_waiting.set()
         self.parts.garbage_waiting.set()
 
     def put_small(self, draft: Draft, sealed_manifest: bytes, pack: bytes) -> Version:
@@ -94,18 +105,24 @@ class Uploads(Part):
         with parts.catalog.writing() as db:
             upload = self._open(db, draft)
             _register(db, upload, list(fresh))
+        with self._aborting_on_failure(upload), parts.activity.on(upload.id, *fresh):
+            placer.reserve(parts, upload.id, draft.sized(len(pack), 0))
+            for use in manifest.packs:
+                layout = use.index.layout
+                arrived = arrivals.take_pack(parts, upload.id, pack_id, layout, [pack], durable=draft.durable)
+                if records := use.index.differing_records(arrived.digests):
+                    raise changed_while_sent(manifest.keys_in(use, records))
+                fresh[pack_key(pack_id)] = arrived.fingerprint
+                manifest = manifest.with_packs([msgspec.structs.replace(use, index=arrived)])
+            parts.blobs.write_bytes(manifest_key, seal(manifest))
+            # Known at once to be healthy, it displaces the fourth-last with its commit.
+            healthy = draft.step is None and is_free_of_nan(manifest, pack)
+            return self._commit(upload, manifest, manifest_key, fresh, healthy=healthy)
+
+    @contextlib.contextmanager
+    def _aborting_on_failure(self, upload: Upload) -> Iterator[None]:
         try:
-            with parts.activity.on(upload.id, *fresh):
-                for use in manifest.packs:
-                    arrived = write_pack(parts.blobs, pack_id, use.index.layout, [pack])
-                    if records := use.index.differing_records(arrived.digests):
-                        raise changed_while_sent(manifest.keys_in(use, records))
-                    fresh[pack_key(pack_id)] = arrived.fingerprint
-                    manifest = manifest.with_packs([msgspec.structs.replace(use, index=arrived)])
-                parts.blobs.write_bytes(manifest_key, seal(manifest))
-                # Known at once to be healthy, it displaces the fourth-last with its commit.
-                healthy = draft.step is None and is_free_of_nan(manifest, pack)
-                return self._commit(upload, manifest, manifest_key, fresh, healthy=healthy)
+            yield
         except BaseException:
             with contextlib.suppress(Error):  # the upload expires anyway
                 self.abort(upload)
@@ -136,6 +153,8 @@ class Uploads(Part):
                 draft = uploads.draft_of(db, upload)
                 holdings.mark_stored(db, fresh, now)
                 _keep_only_what_is_used(db, upload, manifest, manifest_key)
+                if not draft.durable:
+                    arrivals.require_whole_in_memory(parts, upload.id, manifest)
                 uploads.remove(db, upload.id)
                 record = Record(
                     id=draft.id,
@@ -149,21 +168,24 @@ class Uploads(Part):
                     manifest=manifest_key,
                     holder=upload.id,
                     health=Health.HEALTHY if healthy else Health.UNSCANNED,
+                    place=None if draft.place == DISK else draft.place,
+                    durable=int(draft.durable),
                 )
                 versions.add(db, record)
                 events.add(db, record)
                 if draft.keep:
                     new_rule = rules.change(db, draft.name, draft.keep)
-                if draft.step is None:
-                    displaced = displace_stepless(parts, db, draft.name, now)
+                displaced = displace(parts, db, draft.name, Kind.of(record), now)
+                placer.take_place(parts, db, record)
         marks.leave(parts, [record], terms=new_rule)
+        arrivals.settle_in(parts, record, manifest)
         announce(parts, record.name)
         if not healthy:
             parts.scan_waiting.set()
         for version_id in displaced:
             parts.displaced.put(version_id)
         log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)
-        return record.version
+        return parts.version(record)
 
     def _drop_repeat(self, db: Connection, upload: Upload, record: Record) -> None:
         """The draft has committed already, through this upload or another attempt's."""

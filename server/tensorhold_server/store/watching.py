@@ -49,11 +49,11 @@ class Watching(Part):
             # One at a time, so that each hold begins when its version is told.
             told, cursor = _after(db, watch, _cursor(db, watch), 1 if watch.hold else _PAGE)
             if not (watch.hold and (told or _is_running_out(db, watch))):
-                return EventPage([_event(db, *each) for each in told], cursor)
+                return EventPage([_event(parts, db, *each) for each in told], cursor)
         with parts.catalog.writing() as db:
             held = {at: lease_on(db, it, watch.hold) for at, it in told if versions.is_live(db, it.id)}
             _hold_onward(db, watch, cursor)
-            page = EventPage([_event(db, at, record, held.get(at)) for at, record in told], cursor)
+            page = EventPage([_event(parts, db, at, record, held.get(at)) for at, record in told], cursor)
         marks.leave(parts, terms=list(held.values()))
         return page
 
@@ -88,8 +88,8 @@ def _after(db: Connection, watch: Watch, after: int, limit: int) -> tuple[list[t
     )
 
 
-def _event(db: Connection, cursor: int, record: Record, lease: Lease | None = None) -> Event:
-    version = msgspec.structs.asdict((versions.by_id(db, record.id) or record).version)
+def _event(parts: Parts, db: Connection, cursor: int, record: Record, lease: Lease | None = None) -> Event:
+    version = msgspec.structs.asdict(parts.version(versions.by_id(db, record.id) or record))
     deleted = not versions.is_live(db, record.id)
     return Event(**version, cursor=cursor, deleted=deleted, hold=lease.hold if lease else None)
 
