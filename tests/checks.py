@@ -1,15 +1,21 @@
 """Bit-for-bit comparison of trees, and tensors to compare."""
 
+import contextlib
 import struct
+import sys
 from collections import deque
 
 import numpy as np
-import paddle
-import torch
 
 from tensorhold.formats import dense
 from tensorhold.model import dtypes
 from tensorhold.model.tensors import Wrapper
+
+# `make test-gpu` does without those that are absent.
+with contextlib.suppress(ModuleNotFoundError):
+    import paddle
+with contextlib.suppress(ModuleNotFoundError):
+    import torch
 
 PADDLE_DTYPES = list(dense.TYPE_NUMBERS)
 
@@ -42,20 +48,28 @@ def to_torch(array):
 CONVERTERS = {"numpy": np.copy, "torch": to_torch, "paddle": to_paddle}
 
 
+def _is_of(framework, value):
+    return isinstance(value, getattr(sys.modules.get(framework), "Tensor", ()))
+
+
 def bits(tensor):
     """The row-major bytes of a tensor, by way of its own framework."""
-    if isinstance(tensor, torch.Tensor):
+    if _is_of("torch", tensor):
         plain = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
         return plain.flatten().view(torch.uint8).numpy().tobytes() if plain.numel() else b""
-    return (tensor.numpy() if isinstance(tensor, paddle.Tensor) else tensor).tobytes()
+    return (tensor.numpy() if _is_of("paddle", tensor) else tensor).tobytes()
 
 
 def assert_same(found, expected):
-    if isinstance(expected, paddle.Tensor):
+    if _is_of("paddle", expected):
         assert isinstance(found, paddle.Tensor)
     else:
         assert type(found) is type(expected)
-    if isinstance(expected, np.ndarray | np.generic | torch.Tensor | paddle.Tensor):
+    if (
+        isinstance(expected, np.ndarray | np.generic)
+        or _is_of("torch", expected)
+        or _is_of("paddle", expected)
+    ):
         assert (found.dtype, tuple(found.shape)) == (expected.dtype, tuple(expected.shape))
         same = bits(found) == bits(expected)  # pytest would take minutes to show the difference
         assert same

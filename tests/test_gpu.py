@@ -156,5 +156,6 @@ def test_numpy_and_cupy_stand_in_for_each_other(kit, round_trip):
     ],
 )
 def test_a_device_that_cannot_be_had_is_refused(round_trip, options, message):
+    pytest.importorskip(options.get("framework", "numpy"))
     with pytest.raises(tensorhold.InvalidDataError, match=message):
         round_trip(np.ones(2), **options)

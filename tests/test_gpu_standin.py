@@ -17,10 +17,19 @@ import simulated_cuda as cuda
 import torch
 
 import tensorhold
+from benchmarks.bench import Bench
+from benchmarks.cases import gpu as gpu_benchmark
+from benchmarks.contenders import Tensorhold
 from tensorhold.buffers.cuda import driver
+from tensorhold.buffers.cuda.lanes import Lane
 from tensorhold.buffers.pages import PagePool
+from tensorhold.model.streams import ChunkReader
+from tensorhold.model.versions import Ref
+from tensorhold.transfer import download
+from tensorhold_server.placement.cuda import find_gpus
 from tests import gpus
 from tests.checks import assert_same, noise
+from tests.test_jax import sharding
 
 MIB = 2**20
 
@@ -75,8 +84,6 @@ def test_each_framework_takes_the_direct_way(client, name, counts, kind, monkeyp
 
 
 def test_sharded_jax_arrays_are_filled_once_for_all_replicas(client, name, counts, monkeypatch):
-    from tests.test_jax import sharding
-
     kit, array = gpus.Jax(monkeypatch), noise(4).reshape(2048, 2048)
     client.save([jax.device_put(array, sharding("x", "y"))], name)
     target = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding("x"))]
@@ -161,28 +168,86 @@ def test_the_server_says_what_is_missing(start_server, monkeypatch, tmp_path, va
 
 def test_the_server_leaves_room_for_other_users_of_the_card(start_server, monkeypatch):
     monkeypatch.setenv("STANDIN_TOTAL", str(10_000 * MIB))
-    monkeypatch.setenv("STANDIN_TAKEN", str(8_990 * MIB))
+    monkeypatch.setenv("STANDIN_TAKEN", str(9_480 * MIB))
     with start_server().client() as client:
-        assert [it.budget for it in client.devices() if it.name != "cpu"] == [5_000 * MIB] * 2
         client.save(noise(5), "fits", place="cuda")
-        with pytest.raises(tensorhold.NoSpaceError):
+        assert {it.name: it.budget for it in client.devices()}["cuda:0"] == 260 * MIB
+        with pytest.raises(tensorhold.NoSpaceError, match=f"room for {2 * MIB:,}"):
             client.save(noise(5), "does-not", place="cuda")
 
 
-def test_a_segment_shows_nothing_of_its_earlier_users():
-    from tensorhold_server.placement.cuda import find_gpus
+def test_only_a_gpu_that_is_asked_for_gets_a_context(start_server, monkeypatch, tmp_path):
+    (contexts := tmp_path / "contexts").mkdir()
+    monkeypatch.setenv("STANDIN_CONTEXTS", str(contexts))
+    monkeypatch.setenv("STANDIN_BUSY", "0")
+    server = start_server()
+    with server.client() as client:
+        client.save(noise(2), "a", place="cpu")
+        assert [it.name for it in client.devices()] == ["cpu", "cuda:0", "cuda:1"]
+        assert not list(contexts.iterdir())
+        assert client.save(noise(2), "a", place="auto").place == "cuda:1"
+        assert [it.name for it in contexts.iterdir()] == ["1"]
+        assert server.log.count("cuda:0 failed with CUDA error 46") == 1
 
-    from tensorhold.model.streams import ChunkReader
 
+def test_the_real_cupy_is_asked_in_a_way_that_it_understands():
+    script = "from tensorhold_server.placement.cuda import find_gpus; print(find_gpus(None))"
+    said = subprocess.check_output(
+        [sys.executable, "-c", script], env=gpus.environment_without_standin(), text=True
+    )
+    assert re.search("CudaDevice|NVIDIA driver", said)
+
+
+def test_a_handle_is_only_for_those_who_may_have_one(client, name):
+    client.save(noise(2), name, place="cuda:0")
+    service = client._service()
+    lease = service.open(Ref(name), True).lease
+    assert service.share(name, lease, False) is None
+    assert service.share(name, lease, True).place == "cuda:0"
+    service.close(lease)
+
+
+def test_a_garbled_block_never_reaches_the_gpu(client, name, counts, monkeypatch):
+    client.save(noise(3), name)
+    take, spoiled = download._take, iter([True])
+
+    def garble_once(reader, expected, block):
+        return take(reader, b"" if next(spoiled, False) else expected, block)
+
+    monkeypatch.setattr(download, "_take", garble_once)
+    assert_same(client.load(name, device="cuda").get(), noise(3))
+    assert (counts["host to device"], next(spoiled, None)) == (3 * MIB, None)
+
+
+@pytest.mark.parametrize("skipped", [None, "reserve", "drain", "_arrived"])
+def test_a_segment_holds_its_bytes_and_then_zeros_unless_a_wait_is_removed(monkeypatch, skipped):
+    wait, data = Lane._wait, noise(9).tobytes()
+    monkeypatch.setattr(
+        Lane, "_wait", lambda lane, slot: sys._getframe(1).f_code.co_name == skipped or wait(lane, slot)
+    )
     with cupy.cuda.Device(0):
-        device = find_gpus(None)[0]
-        segment = device.allocate(device.footprint(2 * MIB + 5))
-        segment.fill(2 * MIB + 5, ChunkReader([b"x" * (2 * MIB + 5)]))
-        same = cuda.device_bytes(segment.address, 4 * MIB).tobytes() == (b"x" * segment.size).ljust(
-            4 * MIB, b"\0"
-        )
+        device = find_gpus(None)[0][0]
+        segment = device.allocate(device.footprint(len(data)))
+        segment.fill(len(data), ChunkReader([data]))
+        is_held = cuda.device_bytes(segment.address, 10 * MIB).tobytes() == data + bytes(MIB)
+        is_given = b"".join(map(bytes, segment.chunks(0, len(data)))) == data
         segment.free()
-    assert same
+    assert (is_held and is_given) == (skipped is None)
+
+
+def test_without_its_wait_for_the_producer_a_save_stores_stale_bytes(client, name, monkeypatch):
+    monkeypatch.setattr("tensorhold.buffers.source.await_producers", lambda buffers: None)
+    array = cupy.asarray(noise(2, 1))
+    array[...] = cupy.asarray(noise(2, 2))
+    client.save(array, name)
+    assert_same([client.load(name, device="cpu"), array.get()], [noise(2, 1), noise(2, 2)])
+
+
+def test_the_gpu_benchmark_runs(tmp_path, counts, monkeypatch):
+    monkeypatch.setattr(gpu_benchmark, "settle", lambda: None)
+    outcome = gpu_benchmark.run(Bench(tmp_path, [Tensorhold], rounds=1), count=2)
+    assert len(outcome.targets) == 3
+    assert counts["device to device"] == 2 * 2 * gpu_benchmark.TENSOR_BYTES
 
 
 _PARAMETERS = """

@@ -10,7 +10,7 @@ from tensorhold.model.versions import Ref
 from tests.servers import eventually
 
 MIB = 1 << 20
-IN_MEMORY = ["cpu"]
+IN_MEMORY = ["cpu", "cuda:0"]
 in_memory = pytest.mark.parametrize("place", IN_MEMORY)
 everywhere = pytest.mark.parametrize("place", ["disk", *IN_MEMORY])
 
@@ -224,6 +224,16 @@ def test_auto_evicts_the_least_recently_used_and_never_one_that_is_read(start_se
         assert_weights(client.load("b"), 2)
         client.delete("d", all=True)
         eventually(lambda: where()["e"] == "cpu")
+
+
+def test_auto_prefers_a_gpu_and_then_the_cpu(start_server):
+    with start_server(cpu_budget="7MiB", gpu_budget="9MiB").client() as client:
+        devices = [it.name for it in client.devices() if it.name != "cpu"]
+        for seed, expected in enumerate([*devices, "cpu"]):
+            assert client.save(weights(seed), f"v{seed}", place="auto", durable=False).place == expected
+            assert_weights(client.load(f"v{seed}"), seed)
+        assert devices[0] == "cuda:0"
+        assert client.save(weights(9), "last", place="auto").place == "disk"
 
 
 @in_memory

@@ -27,7 +27,7 @@ def test_shared_memory_cannot_be_written_and_is_never_reused(client, name):
     client.save(weights(1), name, durable=False)
     opened = client._service().open(Ref(name), True)
     index = max((use.index for use in opened.manifest().packs), key=lambda it: it.layout.size)
-    with nearest(client._service(), opened)._borrowed(index.id) as (_, (descriptor,)):
+    with nearest(client._service(), opened)._borrowed(index.id) as (_, (descriptor,), _):
         kept = os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
     before = os.pread(kept, index.layout.size, 0)
     for change in (
@@ -58,7 +58,7 @@ from tensorhold.transports.same_host import nearest
 
 service = tensorhold.Client()._service()
 opened = service.open(Ref("a"), True)
-with nearest(service, opened)._borrowed(opened.manifest().packs[0].index.id) as (shared, _):
+with nearest(service, opened)._borrowed(opened.manifest().packs[0].index.id) as (shared, *_):
     print(shared is not None, flush=True)
     time.sleep(60)
 """

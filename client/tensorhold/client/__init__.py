@@ -29,7 +29,7 @@ from tensorhold.transfer.reading import read_version
 from tensorhold.transfer.restore import LoadOptions
 from tensorhold.transfer.saving import Save
 from tensorhold.transports.remote import RemoteService
-from tensorhold.transports.same_host import nearest
+from tensorhold.transports.same_host import SameHostService, nearest
 
 __all__ = ["MAX_PAGE", "SCHEME", "Client", "Loaded"]
 
@@ -242,6 +242,8 @@ class Client(RetentionCalls, PlacementCalls):
 
     def _source(self, service: RemoteService, opened: Opened) -> StoredSource:
         near = nearest(service, opened)
+        if isinstance(near, SameHostService) and near.is_on_gpu:
+            return StoredSource(near, opened, self._connections, remote=True, borrow=near.gpu_memory)
         return StoredSource(near, opened, self._connections, remote=near is service)
 
     def info(self, name: str, *, version: int | None = None, step: int | None = None) -> Info:

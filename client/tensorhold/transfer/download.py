@@ -1,12 +1,14 @@
 """A stored version as a source. Every block is checked against its writer's checksum."""
 
 import contextlib
+import functools
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from tensorhold.buffers.cuda.inflow import CudaSink
 from tensorhold.buffers.host import HostBuffer
 from tensorhold.model.boxes import Box, split
 from tensorhold.model.checksums import digest
@@ -18,6 +20,7 @@ from tensorhold.model.service import Opened, Ranges, Service
 from tensorhold.model.source import Source, Want
 from tensorhold.model.streams import Chunk, ChunkReader, Reader, fill, scratch
 from tensorhold.transfer.crops import read_cropped
+from tensorhold.transfer.gpu_to_gpu import Borrow, copy_shared
 from tensorhold.transfer.plan import ReadPlan, blocks_in_order, plan_reads
 
 _BRIDGE_BYTES = 512
@@ -44,8 +47,21 @@ class _BlockStream:
         self.digests = pack.index.block_digests(chosen)
 
 
+def _take(reader: Reader, expected: bytes, block: memoryview) -> bool:
+    fill(reader, block)
+    return digest(block) == expected
+
+
 class StoredSource(Source):
-    def __init__(self, service: Service, opened: Opened, workers: int = 1, *, remote: bool = False) -> None:
+    def __init__(
+        self,
+        service: Service,
+        opened: Opened,
+        workers: int = 1,
+        *,
+        remote: bool = False,
+        borrow: Borrow | None = None,
+    ) -> None:
         """A `remote` service is asked to cut out the boxes whose blocks would be mostly waste."""
         self.manifest = opened.manifest()
         super().__init__(self.manifest.tree, self.manifest.tensors, self.manifest.tensor_names)
@@ -55,6 +71,7 @@ class StoredSource(Source):
         self._workers = workers
         self._remote = remote and not opened.packs
         self._lease = opened.lease
+        self._borrow = borrow
 
     def close(self) -> None:
         """Let go of a placed version's memory, which would otherwise wait for the read grace."""
@@ -104,6 +121,8 @@ class StoredSource(Source):
                     yield chunk if digest(chunk) == expected else self._read_again(pack, block)
 
     def _deliver(self, plan: ReadPlan) -> None:
+        if self._borrow and not (plan := copy_shared(plan, self._borrow)).blocks:
+            return
         stream = _BlockStream(plan.pack, plan.blocks)
         starts, stops, digests = stream.starts, stream.stops, stream.digests
         sinks, offsets = plan.sinks, plan.offsets
@@ -112,12 +131,15 @@ class StoredSource(Source):
         first = position = 0
         with self._open(plan.pack, plan.blocks, stream.ranges) as reader:
             while first < len(sinks):
-                size, view = stops[first] - starts[first], sinks[first].view
-                if view is not None and size >= _DIRECT_BYTES:
-                    last, block = first + 1, view[offsets[first] : offsets[first] + size]
+                size, sink, offset = stops[first] - starts[first], sinks[first], offsets[first]
+                if size >= _DIRECT_BYTES and ((view := sink.view) is not None or isinstance(sink, CudaSink)):
+                    last, take = first + 1, functools.partial(_take, reader, digests[first])
                     fill(reader, staging[: starts[first] - position])
-                    fill(reader, block)
-                    if digest(block) != digests[first]:
+                    if isinstance(sink, CudaSink):
+                        is_good = sink.receive(offset, size, take)
+                    else:
+                        is_good = view is not None and take(view[offset : offset + size])
+                    if not is_good:
                         failed.append(first)
                 else:
                     last = bisect_right(stops, position + len(staging), first)

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tensorhold.model.places import Shared, Sharing
+from tensorhold.model.errors import UnavailableError
+from tensorhold.model.places import CPU, Shared, Sharing
 from tensorhold.model.service import Opened, Ranges
 from tensorhold.model.streams import RangeReader, Reader
 from tensorhold.transports.remote import RemoteService
@@ -33,23 +34,37 @@ class SameHostService(RemoteService):
         self._inner = inner
         self._sharing: Sharing | None = sharing
         self._lease = lease
+        self.is_on_gpu = sharing.place != CPU
 
     def call(self, name: str, *arguments: Any) -> Any:
         return self._inner.call(name, *arguments)
 
     @contextlib.contextmanager
     def read(self, version_id: str, pack_id: str, ranges: Ranges) -> Iterator[Reader]:
-        with self._borrowed(pack_id) as (_, descriptors):
-            if descriptors:
-                yield RangeReader(lambda offset, into: os.preadv(descriptors[0], [into], offset), ranges)
-                return
+        if not self.is_on_gpu:
+            with self._borrowed(pack_id) as (_, files, _):
+                if files:
+                    yield RangeReader(lambda offset, into: os.preadv(files[0], [into], offset), ranges)
+                    return
         with self._inner.read(version_id, pack_id, ranges) as reader:
             yield reader
 
     @contextlib.contextmanager
-    def _borrowed(self, pack_id: str) -> Iterator[tuple[Shared | None, list[int]]]:
+    def gpu_memory(self, pack_id: str) -> Iterator[Shared]:
+        """Raises OSError if the pack is not lent, or on leaving if the server may have let go of it."""
+        with self._borrowed(pack_id) as (shared, _, link):
+            if not (link and shared and shared.handle):
+                raise UnavailableError("the pack is not shared")
+            yield shared
+            # No checksum is taken on a GPU, and the memory of a server that has died may hold anything.
+            link.send(b"?", socket.MSG_NOSIGNAL)
+            if not link.recv(1):
+                raise UnavailableError("the server has stopped")
+
+    @contextlib.contextmanager
+    def _borrowed(self, pack_id: str) -> Iterator[tuple[Shared | None, list[int], socket.socket | None]]:
         with contextlib.ExitStack() as stack:
-            shared, descriptors = None, list[int]()
+            shared, descriptors, link = None, list[int](), None
             try:
                 if sharing := self._sharing:
                     link = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -64,4 +79,4 @@ class SameHostService(RemoteService):
                     shared = msgspec.msgpack.decode(answer, type=Shared | None)
             except (OSError, msgspec.DecodeError):  # another host or container, or the server has stopped
                 self._sharing = None
-            yield shared, descriptors
+            yield shared, descriptors, link

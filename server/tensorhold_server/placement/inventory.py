@@ -1,7 +1,10 @@
 """The devices that this server has."""
 
+import threading
+
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.places import AUTO, CPU
+from tensorhold_server.placement.cuda import find_gpus
 from tensorhold_server.placement.devices import Device
 from tensorhold_server.placement.host import HostDevice
 from tensorhold_server.settings import Settings
@@ -11,10 +14,14 @@ class Inventory:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._host = HostDevice(settings.cpu_budget)
+        self._lock = threading.Lock()
+        self._gpus: tuple[list[Device], str | None] | None = None
 
     def gpus(self) -> tuple[list[Device], str | None]:
-        """The GPUs, or why there is none."""
-        return [], "it cannot use a GPU"
+        """The GPUs, or why there is none. They are looked for late, since CuPy is slow to import."""
+        with self._lock:
+            self._gpus = self._gpus or find_gpus(self._settings.gpu_budget)
+            return self._gpus
 
     def candidates(self, place: str) -> list[Device]:
         """The devices that a place in memory may mean, the best first."""

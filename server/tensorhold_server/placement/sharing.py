@@ -78,4 +78,5 @@ class Lender:
             segment.was_shared = True
             socket.send_fds(link, [msgspec.msgpack.encode(found[0])], found[1])
             link.settimeout(None)
-            link.recv(1)
+            if question := link.recv(1):  # whether the memory was there to the end
+                link.send(question)

@@ -4,7 +4,7 @@ import functools
 import os
 
 from tensorhold.buffers.cuda.driver import Driver
-from tensorhold.buffers.cuda.lanes import Lanes
+from tensorhold.buffers.cuda.lanes import Copy, Lanes
 from tensorhold.buffers.devices import OnDevice, Producer
 from tensorhold.buffers.host import HostBuffer
 
@@ -13,6 +13,16 @@ class Gpu(Lanes):
     """A GPU as a client reaches it."""
 
     runtime: Driver
+
+    def copy_shared(self, handle: bytes, copies: list[Copy]) -> None:
+        """From another process's allocation, in which the sources are offsets."""
+        with self.runtime.current():
+            base = self.runtime.open_shared(handle)
+            try:
+                with self.one() as lane:
+                    lane.start((target, base + offset, size) for target, offset, size in copies)
+            finally:
+                self.runtime.close_shared(base)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tensorhold.buffers.cuda.buffer import CudaBuffer, Gpu
 from tensorhold.buffers.cuda.lanes import Lane
@@ -38,12 +38,15 @@ class CudaSink:
         with self._inflow.lane(self.buffer.gpu) as lane:
             lane.write(self.buffer.address + offset, data)
 
-    @contextlib.contextmanager
-    def window(self, offset: int, size: int) -> Iterator[memoryview]:
-        """Pinned room to receive a block into, which spares `copy_in`'s copy. It is sent on leaving."""
+    def receive(self, offset: int, size: int, take: Callable[[memoryview], bool]) -> bool:
+        """Have `take` fill pinned room, which spares `copy_in`'s copy, and say if the bytes are good.
+
+        Bad ones are not sent, since they could arrive after their replacement on another lane.
+        """
         with self._inflow.lane(self.buffer.gpu) as lane:
-            yield lane.reserve(size)
-            lane.send(self.buffer.address + offset, size)
+            if is_good := take(lane.reserve(size)):
+                lane.send(self.buffer.address + offset, size)
+        return is_good
 
 
 def read_into(source: Source, wants: list[Want]) -> None:

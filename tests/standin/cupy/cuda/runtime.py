@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 
 import simulated_cuda as cuda
 
@@ -35,11 +36,15 @@ def getDeviceCount():
 
 
 def getDeviceProperties(device):
-    return {"totalGlobalMem": cuda.TOTAL_BYTES}
+    return {"name": b"Stand-in", "totalGlobalMem": cuda.TOTAL_BYTES}
 
 
 @_call
 def setDevice(device):
+    if str(device) == os.environ.get("STANDIN_BUSY"):
+        raise cuda.Failure(46)  # another process has the card for itself
+    if folder := os.environ.get("STANDIN_CONTEXTS"):  # from CUDA 12 on, this call makes one
+        Path(folder, str(device)).touch()
     cuda.thread.devices[-1:] = [cuda.checked(device)]
 
 
