@@ -6,7 +6,7 @@ TOOLS := $(CURDIR)/.tools
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_imports $(sort $(shell find protos -name '*.proto'))
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 
-.PHONY: demo serve test lint protos bench clean
+.PHONY: demo serve test test-gpu lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,13 @@ serve: $(VENV)/.product
 
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile $(ARGS)
+
+# With OFFLINE=1 it installs nothing, and uses the packages that $(PYTHON) has.
+test-gpu: GPU_PYTHON = $(if $(OFFLINE),$(PYTHON),$(BIN)/python)
+test-gpu: $(if $(OFFLINE),,$(VENV)/.needs-test)
+	@$(GPU_PYTHON) -c 'import sys; from tensorhold_server.placement.cuda import find_gpus; sys.exit(find_gpus(None)[1])'
+	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/test_gpu.py tests/test_placement.py tests/test_same_host.py
+	$(GPU_PYTHON) -m benchmarks --cases gpu --contenders tensorhold --host-network --rounds 3 $(ARGS)
 
 lint: $(VENV)/.needs-lint
 	$(BIN)/ruff check .

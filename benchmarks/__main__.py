@@ -17,7 +17,13 @@ def parse_options() -> argparse.Namespace:
         prog="python -m benchmarks", description="Time Tensorhold beside its peers and the machine's limits."
     )
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, default=DEFAULT_CASES, help="default: all but memory-15gb")
+    add(
+        "--cases",
+        nargs="+",
+        choices=CASES,
+        default=DEFAULT_CASES,
+        help="default: all but memory-15gb and gpu",
+    )
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="default: all")
     add("--rounds", type=int, default=5, help="timed rounds, after one to warm up (default: %(default)s)")
     add("--scratch", type=Path, default="/var/tmp", help="a folder on a real disk (default: %(default)s)")

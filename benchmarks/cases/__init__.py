@@ -7,6 +7,7 @@ from benchmarks.cases import (
     blocked,
     curl,
     files,
+    gpu,
     large,
     many,
     memory,
@@ -27,6 +28,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "ranks": ranks.run,
     "memory-only": placed.run_memory_only,
     "same-host": placed.run_same_host,
+    "gpu": gpu.run,
     "small": small.run,
     "curl": curl.run,
     "files": files.run,
@@ -35,5 +37,5 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "memory-15gb": memory.run_huge,
     "startup": startup.run,
 }
-DEFAULT_CASES = [name for name in CASES if name != "memory-15gb"]
+DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu")]
 CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host"}
