@@ -15,13 +15,14 @@ class Segment(ABC):
     """The memory of one pack. It is a `Blob`."""
 
     descriptor: int | None = None
-    """There is none for `sendfile`, whose reader would see what the memory is reused for."""
     modified = 0.0
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
         self.was_shared = False
+        self.name = ""
+        """It is reused for this name alone, since bytes that `sendfile` has queued change with it."""
 
     @abstractmethod
     def fill(self, size: int, data: Reader) -> None:
@@ -77,14 +78,19 @@ class Device(ABC):
         with self._lock:
             return sum(segment.capacity for _, segment in self._spares)
 
-    def take(self, capacity: int, room: int) -> Segment:
+    def take(self, capacity: int, name: str, room: int) -> Segment:
         """A segment. The spares that remain take at most `room` bytes."""
         with self._lock:
-            found = next((it for it in reversed(self._spares) if it[1].capacity == capacity), None)
+            found = next(
+                (it for it in reversed(self._spares) if (it[1].capacity, it[1].name) == (capacity, name)),
+                None,
+            )
             if found:
                 self._spares.remove(found)
         self.trim(room)
-        return found[1] if found else self.allocate(capacity)
+        segment = found[1] if found else self.allocate(capacity)
+        segment.name = name
+        return segment
 
     def give_back(self, segment: Segment) -> None:
         # Another process may have kept its way in, and must never see a later pack.

@@ -1,6 +1,7 @@
 """The CPU's memory as a place."""
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -8,6 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tensorhold.buffers.host import HUGE_PAGE_BYTES
 from tensorhold.model.errors import NoSpaceError
 from tensorhold.model.limits import MIB, SMALL_BYTES
 from tensorhold.model.places import CPU, Shared
@@ -16,7 +18,10 @@ from tensorhold_server.placement.devices import Device, Segment
 
 _OWN_BYTES = 512 * MIB
 """Left to the server's own work."""
-_SEAL_FUTURE_WRITE = 0x10
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_MAP_FIXED, _MADV_COLLAPSE, _SEAL_FUTURE_WRITE = 0x10, 25, 0x10
 _SEALS = _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 """The server's own mapping stays writable, and no other way to write can ever be made."""
 
@@ -58,26 +63,45 @@ class _Private(Segment):
         del self._view
 
 
+def _mapped_in_huge_pages(file: int, size: int) -> memoryview:
+    """Huge pages are made seven times as fast, and read twice as fast, but a file in memory has to ask.
+
+    That takes an address which is a multiple of their size, and which Python's own mmap cannot be given.
+    """
+    area = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(area))
+    start, access = -address % HUGE_PAGE_BYTES, mmap.PROT_READ | mmap.PROT_WRITE
+    if _mmap(address + start, size, access, mmap.MAP_SHARED | _MAP_FIXED, file, 0) != address + start:
+        raise MemoryError(os.strerror(ctypes.get_errno()))
+    view = memoryview(area)[start : start + size]
+    view[::HUGE_PAGE_BYTES] = bytes(-(-size // HUGE_PAGE_BYTES))  # the kernel passes over empty ones
+    with contextlib.suppress(OSError):  # none are free, or it is older than 6.1
+        area.madvise(_MADV_COLLAPSE, start, size)
+    return view
+
+
 class _Sealed(_Private):
     """A file in memory. It lies in no file system, so the size of /dev/shm does not matter."""
 
+    descriptor: int
+
     def __init__(self, capacity: int) -> None:
         with contextlib.ExitStack() as undo:
-            self._file = os.memfd_create("tensorhold", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            undo.callback(os.close, self._file)
-            os.ftruncate(self._file, capacity)
-            super().__init__(memoryview(mmap.mmap(self._file, capacity, mmap.MAP_SHARED | mmap.MAP_POPULATE)))
+            self.descriptor = os.memfd_create("tensorhold", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            undo.callback(os.close, self.descriptor)
+            os.ftruncate(self.descriptor, capacity)
+            super().__init__(_mapped_in_huge_pages(self.descriptor, capacity))
             undo.pop_all()
 
     def share(self) -> tuple[Shared, list[int]] | None:
         with contextlib.suppress(OSError):  # it is sealed already, or the kernel is older than 5.1
-            fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, _SEALS)
-        is_sealed = fcntl.fcntl(self._file, fcntl.F_GET_SEALS) & _SEALS == _SEALS
-        return (Shared(self.size), [self._file]) if is_sealed else None
+            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        is_sealed = fcntl.fcntl(self.descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+        return (Shared(self.size), [self.descriptor]) if is_sealed else None
 
     def free(self) -> None:
         super().free()
-        os.close(self._file)
+        os.close(self.descriptor)
 
 
 class HostDevice(Device):

@@ -106,7 +106,7 @@ class Memory:
                 shelf.allocated += capacity
                 spare_room = device.budget - shelf.allocated
             try:
-                resident = Resident(pack_id, device.take(capacity, spare_room))
+                resident = Resident(pack_id, device.take(capacity, copy.name, spare_room))
             except BaseException:
                 with self._lock:
                     shelf.allocated -= capacity
