@@ -17,9 +17,10 @@ serve: $(VENV)/.product
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
-# With OFFLINE=1 it installs nothing, and uses the packages that $(PYTHON) has.
-test-gpu: GPU_PYTHON = $(if $(OFFLINE),$(PYTHON),$(BIN)/python)
+# With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
+test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python
 test-gpu: $(if $(OFFLINE),,$(VENV)/.needs-test)
+	$(if $(OFFLINE),$(PYTHON) tests/offline.py $(VENV)-offline)
 	@$(GPU_PYTHON) -c 'import sys; from tensorhold_server.placement.cuda import find_gpus; sys.exit(find_gpus(None)[1])'
 	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/test_gpu.py tests/test_placement.py tests/test_same_host.py
 	$(GPU_PYTHON) -m benchmarks --cases gpu --contenders tensorhold --host-network --rounds 3 $(ARGS)
@@ -43,7 +44,7 @@ bench: $(VENV)/.needs-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf "$(VENV)" "$(TOOLS)"
+	rm -rf "$(VENV)" "$(VENV)-offline" "$(TOOLS)"
 
 $(VENV)/.product: pyproject.toml requirements/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

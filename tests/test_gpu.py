@@ -115,6 +115,16 @@ def test_what_is_shared_on_the_host_becomes_the_callers_own(kit, client, name):
     assert_same(client.load(name), array)
 
 
+@pytest.mark.parametrize(("switch", "reads"), [("1", False), ("0", True)])
+def test_cuda_ipc_skips_the_network_unless_turned_off(kit, proxy, name, monkeypatch, switch, reads):
+    """A failure of IPC would go unseen elsewhere, since the socket then gives the same bytes."""
+    monkeypatch.setenv("TENSORHOLD_SAME_HOST", switch)
+    array = random_array("int32", (2**20,))
+    proxy.client.save(array, name, place="cuda:0")
+    assert_same(kit.get(proxy.client.load(name, framework=kit.name, device="cuda:0")), array)
+    assert ("read" in proxy.calls) == reads
+
+
 @with_cupy
 def test_only_changed_packs_of_a_large_state_are_sent(kit, start_server):
     server, state = start_server(), {"a": noise(70), "b": noise(40, 1), "c": noise(3, 2)}

@@ -24,9 +24,11 @@ from tensorhold.buffers.cuda import driver
 from tensorhold.buffers.cuda.lanes import Lane
 from tensorhold.buffers.pages import PagePool
 from tensorhold.model.streams import ChunkReader
-from tensorhold.model.versions import Ref
+from tensorhold.model.versions import Draft, Ref
 from tensorhold.transfer import download
 from tensorhold_server.placement.cuda import find_gpus
+from tensorhold_server.placement.memory import Memory
+from tensorhold_server.settings import Settings
 from tests import gpus
 from tests.checks import assert_same, noise
 from tests.test_jax import sharding
@@ -188,6 +190,32 @@ def test_only_a_gpu_that_is_asked_for_gets_a_context(start_server, monkeypatch, 
         assert client.save(noise(2), "a", place="auto").place == "cuda:1"
         assert [it.name for it in contexts.iterdir()] == ["1"]
         assert server.log.count("cuda:0 failed with CUDA error 46") == 1
+
+
+def test_a_version_whose_rounded_packs_would_not_fit_is_refused_before_the_upload(start_server):
+    with start_server(gpu_budget="66MiB").client() as client:
+        with pytest.raises(tensorhold.NoSpaceError, match=f"room for {66 * MIB:,}"):
+            client.save([noise(32.5, seed) for seed in range(2)], "a", place="cuda")
+
+
+def test_with_no_budget_even_an_upload_of_unknown_size_keeps_off_the_gpus():
+    memory = Memory(Settings(gpu_budget=0))
+    assert memory.reserve("holder", Draft("a", place="auto", durable=False)).device.name == "cpu"
+
+
+def test_durable_versions_outlive_their_gpu(start_server, monkeypatch, tmp_path):
+    monkeypatch.setenv("STANDIN_BROKEN", str(broken := tmp_path / "broken"))
+    with start_server().client() as client:
+        for key, size in [("large", 3), ("small", 0.01)]:
+            client.save(noise(size), key, place="cuda")
+        client.save(noise(0.01), "passed", place="cuda", durable=False)
+        broken.touch()
+        monkeypatch.delenv("STANDIN_BROKEN")
+        assert_same(client.load("large", device="cuda").get(), noise(3))
+        assert_same(client.load("small"), noise(0.01))
+        with pytest.raises(tensorhold.Error, match="cuda:0 failed with CUDA error 214"):
+            client.load("passed")
+        assert client.save(noise(3, 1), "large", place="auto").place == "cpu"
 
 
 def test_the_real_cupy_is_asked_in_a_way_that_it_understands():

@@ -10,7 +10,7 @@ import structlog
 from tensorhold.buffers.cuda.lanes import SLOT_BYTES, Lanes
 from tensorhold.buffers.cuda.runtime import NON_BLOCKING, PORTABLE, SLEEPING_EVENT, CudaError
 from tensorhold.model.errors import NoSpaceError
-from tensorhold.model.limits import MIB
+from tensorhold.model.limits import MIB, PACK_BYTES
 from tensorhold.model.places import Shared
 from tensorhold.model.streams import Reader, fill
 from tensorhold_server.placement.devices import Device, Segment
@@ -134,7 +134,11 @@ class CudaDevice(Device):
             structlog.get_logger().warning("cannot use a GPU", error=self._failure)
 
     def footprint(self, size: int) -> int:
-        return size + -size % _GRANULE_BYTES
+        return size + -size % _GRANULE_BYTES or _GRANULE_BYTES
+
+    def allowance(self, size: int) -> int:
+        # Each pack is rounded up, and two in a row hold more than one could.
+        return self.footprint(size) + 2 * (size // PACK_BYTES) * _GRANULE_BYTES
 
     def allocate(self, capacity: int) -> CudaSegment:
         with self._accounts, self.runtime.current():

@@ -69,6 +69,10 @@ class Device(ABC):
     def footprint(self, size: int) -> int:
         """The capacity of a segment for so many bytes."""
 
+    def allowance(self, size: int) -> int:
+        """What to reserve for a version of so many bytes, whose packs are not known yet."""
+        return self.footprint(size)
+
     @abstractmethod
     def allocate(self, capacity: int) -> Segment:
         """Raises NoSpaceError."""

@@ -5,7 +5,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tensorhold.model.errors import ConflictError, NoSpaceError
+from tensorhold.buffers.cuda.runtime import CudaError
+from tensorhold.model.errors import ConflictError, NoSpaceError, UnavailableError
 from tensorhold.model.places import AUTO, DeviceList, DeviceUse
 from tensorhold.model.versions import Draft, fresh_id
 from tensorhold_server.placement.copies import Copy, Force, Resident, Shelf
@@ -63,7 +64,7 @@ class Memory:
             for force in (Force.REPLACE, Force.EVICT) if evict else (Force.NONE,):
                 for device in devices:
                     copy = Copy(holder, draft.name, draft.durable, draft.place == AUTO, self._shelf(device))
-                    if self._grow(copy, device.footprint(draft.nbytes), force):
+                    if self._grow(copy, device.allowance(draft.nbytes), force):
                         copy.shelf.copies.add(copy)
                         self.unfinished[holder] = copy
                         return copy
@@ -192,6 +193,11 @@ class Memory:
         try:
             with self._using(copy):
                 yield resident.segment
+        except CudaError as error:
+            if not copy.durable:
+                raise
+            self.drop(copy)  # so that the reader's next try is served from the disk
+            raise UnavailableError(str(error)) from None
         finally:
             self._let_go(copy.shelf, resident)
 

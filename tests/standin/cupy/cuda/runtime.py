@@ -43,6 +43,8 @@ def getDeviceProperties(device):
 def setDevice(device):
     if str(device) == os.environ.get("STANDIN_BUSY"):
         raise cuda.Failure(46)  # another process has the card for itself
+    if os.path.exists(os.environ.get("STANDIN_BROKEN", "")):
+        raise cuda.Failure(214)  # an uncorrectable ECC error, after which every call fails
     if folder := os.environ.get("STANDIN_CONTEXTS"):  # from CUDA 12 on, this call makes one
         Path(folder, str(device)).touch()
     cuda.thread.devices[-1:] = [cuda.checked(device)]
