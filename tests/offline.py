@@ -14,14 +14,19 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def make_environment(folder):
     pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    project, packages = pyproject["project"], pyproject["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    project, packages = (
+        pyproject["project"],
+        pyproject["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"],
+    )
     venv.create(folder, clear=True, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     paths = [*(str((ROOT / package).parent) for package in packages), *sys.path[1:]]
     (site / "checkout.pth").write_text("\n".join(paths))
 
     (info := site / "{name}-{version}.dist-info".format_map(project)).mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".format_map(project))
+    (info / "METADATA").write_text(
+        "Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".format_map(project)
+    )
     with (info / "entry_points.txt").open("w") as file:
         for group, points in project["entry-points"].items():
             print(f"[{group}]", *map(" = ".join, points.items()), sep="\n", file=file)

@@ -193,9 +193,9 @@ def test_only_a_gpu_that_is_asked_for_gets_a_context(start_server, monkeypatch, 
 
 
 def test_a_version_whose_rounded_packs_would_not_fit_is_refused_before_the_upload(start_server):
-    with start_server(gpu_budget="66MiB").client() as client:
-        with pytest.raises(tensorhold.NoSpaceError, match=f"room for {66 * MIB:,}"):
-            client.save([noise(32.5, seed) for seed in range(2)], "a", place="cuda")
+    server = start_server(gpu_budget="66MiB")
+    with server.client() as client, pytest.raises(tensorhold.NoSpaceError, match=f"room for {66 * MIB:,}"):
+        client.save([noise(32.5), noise(32.5, 1)], "a", place="cuda")
 
 
 def test_with_no_budget_even_an_upload_of_unknown_size_keeps_off_the_gpus():
