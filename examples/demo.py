@@ -24,6 +24,7 @@ SHAPES = {"wte": (50257, 768), **{f"h.{n}.{part}": shape for n in range(12) for 
 def server(folder: Path) -> Iterator[tuple[str, str]]:
     """Yields the URL and the token of a server on a free port."""
     command = [Path(sys.executable).with_name("tensorhold"), "serve", "--data", folder, "--http-port", "0"]
+    command += ["--grpc-port", "0"]
     token = secrets.token_hex()
     environment = {**os.environ, "TENSORHOLD_ADMIN_TOKEN": token, "TENSORHOLD_HOST": "127.0.0.1"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:

@@ -18,6 +18,14 @@ settings.load_profile("seeded")
 _numbers = itertools.count()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--transport", choices=["http", "grpc"], default="http", help="what the clients speak")
+
+
+def pytest_configure(config):
+    Server.transport = config.getoption("transport")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
     """No test may find, or disturb, a server that the developer runs."""
@@ -53,7 +61,7 @@ def start_server(tmp_path):
 
 @pytest.fixture
 def client(server):
-    with tensorhold.Client(server.url, token=server.token) as connected:
+    with server.client() as connected:
         yield connected
 
 

@@ -37,11 +37,14 @@ def memory_kib(pid, field):
 
 
 class Server:
+    transport = "http"
+    """What its clients speak, unless they are told otherwise. `--transport` sets it."""
+
     def __init__(self, folder, token="a-test-token", prefix=(), data=None, **settings):
         self.folder = Path(folder)
         self.data = data or self.folder / "data"
         self.token = token
-        self.port = 0
+        self.port = self.grpc_port = 0
         self.process = None
         self._prefix = prefix
         self._settings = {f"TENSORHOLD_{key.upper()}": str(value) for key, value in settings.items()}
@@ -50,15 +53,17 @@ class Server:
         self.folder.mkdir(exist_ok=True)
         environment = {**os.environ, **self._settings, "TENSORHOLD_ADMIN_TOKEN": self.token or ""}
         command = [*self._prefix, COMMAND, "serve", "--data", self.data, "--http-port", str(self.port)]
+        command += ["--grpc-port", str(self.grpc_port)]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, env=environment, stderr=log)
 
-        def port():
+        def ports():
             assert self.process.poll() is None, self.log
-            return re.search(r"event=serving url=http://127.0.0.1:(\d+) ", self.log)
+            return re.search(r"event=serving url=http://127.0.0.1:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
-        self.port = int(eventually(port)[1])
+        self.port, self.grpc_port = map(int, eventually(ports).groups())
         self.url = f"http://127.0.0.1:{self.port}"
+        self.urls = {"http": self.url, "grpc": f"grpc://127.0.0.1:{self.grpc_port}"}
         return self
 
     @property
@@ -84,12 +89,12 @@ class Server:
     def __exit__(self, *_):
         self.remove()
 
-    def client(self, **options):
-        return tensorhold.Client(self.url, token=self.token, **options)
+    def client(self, transport=None, **options):
+        return tensorhold.Client(self.urls[transport or self.transport], token=self.token, **options)
 
     @property
     def environment(self):
-        return {**os.environ, "TENSORHOLD_URL": self.url, "TENSORHOLD_TOKEN": self.token}
+        return {**os.environ, "TENSORHOLD_URL": self.urls[self.transport], "TENSORHOLD_TOKEN": self.token}
 
     def files(self, *folders):
         return sorted(path for folder in folders for path in (self.data / folder).iterdir())

@@ -1,4 +1,4 @@
-"""One suite for every implementation of `Service`: the store itself, and HTTP."""
+"""One suite for every implementation of `Service`: the store itself, HTTP and gRPC."""
 
 import contextlib
 
@@ -19,8 +19,7 @@ from tensorhold.model.versions import Draft, Ref
 from tensorhold.transfer.download import StoredSource
 from tensorhold.transfer.restore import LoadOptions, restore
 from tensorhold.transfer.upload import upload
-from tensorhold.transports.connections import Pool
-from tensorhold.transports.http import HttpService
+from tensorhold.transports.choice import transport_for
 from tensorhold_server.settings import Settings
 from tensorhold_server.store import open_store
 from tests.checks import assert_same, random_array
@@ -30,14 +29,15 @@ DATA = bytes(range(24))
 LAYOUT = Layout(24, to_column([0, 12]), to_column([12, 12]))
 
 
-@pytest.fixture(scope="module", params=["store", "http"])
+@pytest.fixture(scope="module", params=["store", "http", "grpc"])
 def service(request, server, tmp_path_factory):
     if request.param == "store":
         with open_store(Settings(tmp_path_factory.mktemp("store"))) as store:
             yield store
     else:
-        with contextlib.closing(Pool(server.url, server.token)) as pool:
-            yield HttpService(pool, 30)
+        endpoint, transport = transport_for(server.urls[request.param], server.token)
+        with contextlib.closing(endpoint):
+            yield transport(30)
 
 
 def staged(service, name):

@@ -55,6 +55,9 @@ def serve(
     http_port: Annotated[int, _option("HTTP_PORT", "0 takes a free one.", min=0, max=65535)] = (
         _DEFAULTS.http_port
     ),
+    grpc_port: Annotated[int, _option("GRPC_PORT", "0 takes a free one.", min=0, max=65535)] = (
+        _DEFAULTS.grpc_port
+    ),
     read_grace: Annotated[
         float, _seconds("READ_GRACE", "How long a deleted version stays for those who are reading it.")
     ] = _DEFAULTS.read_grace,
@@ -81,7 +84,7 @@ def serve(
         from tensorhold_server import serving
 
         times = (read_grace, upload_expiry, idle_timeout)
-        serving.serve(Settings(folder, host, http_port, token, *times, cpu_budget, gpu_budget))
+        serving.serve(Settings(folder, host, http_port, grpc_port, token, *times, cpu_budget, gpu_budget))
 
 
 def fsck(

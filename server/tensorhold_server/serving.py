@@ -1,5 +1,6 @@
 """Run a server until it is told to stop."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -8,19 +9,23 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
 import uvicorn
+import uvloop
 
 from tensorhold.model.errors import ConflictError, InvalidDataError
 from tensorhold.transports import tokens
+from tensorhold.transports.endpoints import target_of
+from tensorhold_server.grpc.port import GrpcPort
+from tensorhold_server.handling.access import Access
+from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest.app import create_app
-from tensorhold_server.rest.exchange import Workers
 from tensorhold_server.rest.protocol import LendingProtocol
 from tensorhold_server.settings import Settings
-from tensorhold_server.store import open_store
+from tensorhold_server.store import Store, open_store
 from tensorhold_server.store.parts import log
 
 _DRAIN_SECONDS = 8
@@ -31,13 +36,14 @@ _WANTED_DESCRIPTORS = 65536
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_stopping: Callable[[], None]) -> None:
+    """`stop_beside` drains the other port."""
+
+    def __init__(self, config: uvicorn.Config, stop_beside: Callable[[], Awaitable[None]]) -> None:
         super().__init__(config)
-        self._on_stopping = on_stopping
+        self._stop_beside = stop_beside
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._on_stopping()
-        await super().shutdown(sockets)
+        await asyncio.gather(self._stop_beside(), super().shutdown(sockets))
 
 
 def _own_token(path: Path) -> str:
@@ -82,40 +88,58 @@ def serve(settings: Settings) -> None:
     if given is not None and not (given.isascii() and given.isprintable()):
         raise InvalidDataError("TENSORHOLD_ADMIN_TOKEN must be printable ASCII, to fit in a header")
     _prepare_process()
-    with open_store(settings) as store, contextlib.ExitStack() as announced:
-        token_file = settings.data / "token"
-        token = given or _own_token(token_file)
-        workers = Workers(settings.idle_timeout)
-        config = uvicorn.Config(
-            create_app(store, workers, token),
-            http=LendingProtocol,
-            ws="none",
-            log_level=logging.WARNING,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
+    with open_store(settings) as store:
+        uvloop.run(_serve_ports(settings, store))
 
-        def on_stopping() -> None:
+
+async def _serve_ports(settings: Settings, store: Store) -> None:
+    given, token_file = settings.admin_token, settings.data / "token"
+    token = given or _own_token(token_file)
+    access, workers = Access(store, token), Workers(settings.idle_timeout)
+    config = uvicorn.Config(
+        create_app(access, workers),
+        http=LendingProtocol,
+        ws="none",
+        lifespan="off",
+        log_level=logging.WARNING,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    listener = _bind(settings.host, settings.http_port)
+    address, port = listener.getsockname()[:2]
+    _bind(address, settings.grpc_port).close()  # gRPC would not say why it cannot listen
+    grpc_port = GrpcPort(access, workers, address, settings.grpc_port)
+    with contextlib.ExitStack() as announced:
+
+        async def on_stopping() -> None:
             log.info("stopping")
             announced.close()
             workers.patience.stopping = True
+            await grpc_port.stop(_DRAIN_SECONDS)
 
         server = _Server(config, on_stopping)
         # uvicorn raises the signal again when it has drained. The store must close, and the exit be clean.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
-        listener = _bind(settings.host, settings.http_port)
-        address, port = listener.getsockname()[:2]
         if not given:
             try:
-                announced.enter_context(tokens.published(address, port, token))
+                for each in (port, grpc_port.port):
+                    announced.enter_context(tokens.published(address, each, token))
             except OSError as error:
                 log.warning("clients on this account will need TENSORHOLD_TOKEN", error=str(error))
-        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        where = "TENSORHOLD_ADMIN_TOKEN" if given else str(token_file)
-        log.info("serving", url=url, data=str(settings.data), token_in=where)
-        server.run([listener])
+        await grpc_port.start()
+        log.info(
+            "serving",
+            url=f"http://{target_of(address, port)}",
+            grpc_url=f"grpc://{target_of(address, grpc_port.port)}",
+            data=str(settings.data),
+            token_in="TENSORHOLD_ADMIN_TOKEN" if given else str(token_file),
+        )
+        try:
+            await server.serve([listener])
+        finally:
+            await workers.close()

@@ -11,6 +11,7 @@ class Settings:
     data: Path = field(default_factory=lambda: platformdirs.user_data_path("tensorhold"))
     host: str = "127.0.0.1"
     http_port: int = 7470
+    grpc_port: int = 7471
     admin_token: str | None = field(default=None, repr=False)
     read_grace: float = 60
     """For how many seconds after its deletion, or its last read, a deleted version can still be read."""

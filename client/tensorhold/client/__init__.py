@@ -44,7 +44,7 @@ class Loaded(Version, frozen=True, kw_only=True):
 
 
 class Client(RetentionCalls, PlacementCalls):
-    """Saves to and loads from one server. Threads may share it, and a forked child may use it.
+    """Saves to and loads from one server. Threads may share it, and over HTTP so may a forked child.
 
     Args:
         url: The server. The default is `TENSORHOLD_URL`, or else the local one.

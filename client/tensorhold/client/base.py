@@ -5,8 +5,7 @@ from typing import Self
 
 from tensorhold.model.errors import DeadlineError, InvalidDataError
 from tensorhold.model.versions import whole_number
-from tensorhold.transports.connections import Pool
-from tensorhold.transports.http import HttpService
+from tensorhold.transports.choice import transport_for
 from tensorhold.transports.remote import RemoteService
 from tensorhold.transports.retry import RetryingService
 
@@ -39,7 +38,7 @@ class BaseClient:
     ) -> None:
         url = url or os.environ.get("TENSORHOLD_URL") or DEFAULT_URL
         token = token or os.environ.get("TENSORHOLD_TOKEN", "")
-        self._pool = Pool(url.strip(), token.strip() or None)
+        self._pool, self._transport = transport_for(url.strip(), token.strip() or None)
         self._timeout = checked_timeout(timeout)
         self._connections = whole_number("connections", connections, 1) or min(max(os.cpu_count() or 4, 4), 8)
 
@@ -70,4 +69,4 @@ class BaseClient:
                 return _FIRST_CONTACT_SECONDS
             return total - stall if isinstance(failure, DeadlineError) else total
 
-        return RetryingService(HttpService(self._pool, stall), patience)
+        return RetryingService(self._transport(stall), patience)

@@ -4,21 +4,16 @@ import collections
 import contextlib
 import http.client
 import os
-import re
 import select
 import socket
 import ssl
 import time
-import urllib.parse
 import weakref
 from dataclasses import dataclass
 
-from tensorhold.model.errors import DeniedError, InvalidDataError, UnavailableError
 from tensorhold.transports import tokens
+from tensorhold.transports.endpoints import MAX_IDLE_SECONDS, Endpoint
 from tensorhold.transports.tuning import tune
-
-_MAX_IDLE_SECONDS = 30
-"""Less than the server's, and than that of the usual load balancers, which drop connections silently."""
 
 
 @dataclass
@@ -50,33 +45,12 @@ def _pop(idle: collections.deque[Connection]) -> Connection | None:
         return None
 
 
-class Pool:
+class Pool(Endpoint):
     def __init__(self, url: str, token: str | None) -> None:
-        try:
-            parts = urllib.parse.urlsplit(url)
-            self._port = parts.port
-        except ValueError as error:
-            raise InvalidDataError(f"the server's URL is malformed: {error}") from None
-        if parts.username or parts.query:
-            raise InvalidDataError("the server's URL has no user or query; pass the token separately")
-        if parts.scheme not in ("http", "https") or not parts.hostname or not re.fullmatch("[!-~]+", url):
-            raise InvalidDataError(
-                f"the server's URL looks like http://HOST:7470 or https://HOST, not {url!r}"
-            )
-        if token is not None and not (token.isascii() and token.isprintable()):
-            raise DeniedError("the token has characters that no token has")
-        self.url = url.rstrip("/")
-        self.path = parts.path.rstrip("/")
-        self.has_connected = False
-        self._host = parts.hostname
-        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._token = token
-        self._found_token = False
+        super().__init__(url, token)
+        self._tls = ssl.create_default_context() if self._is_secure else None
         self._idle: collections.deque[Connection] = collections.deque()
         weakref.finalize(self, _close_all, self._idle)
-
-    def __reduce__(self) -> tuple[type["Pool"], tuple[str, str | None]]:
-        return Pool, (self.url, self._token)
 
     def take(self, timeout: float) -> Connection:
         while (connection := _pop(self._idle)) is not None:
@@ -96,7 +70,7 @@ class Pool:
 
     @staticmethod
     def _is_usable(connection: Connection) -> bool:
-        if connection.pid != os.getpid() or time.monotonic() - connection.idle_since > _MAX_IDLE_SECONDS:
+        if connection.pid != os.getpid() or time.monotonic() - connection.idle_since > MAX_IDLE_SECONDS:
             return False
         closed = select.poll()
         closed.register(connection.http.sock, select.POLLIN)
@@ -105,19 +79,16 @@ class Pool:
     def _connect(self, timeout: float) -> Connection:
         if self._tls:
             link: http.client.HTTPConnection = http.client.HTTPSConnection(
-                self._host, self._port or 443, timeout=timeout, context=self._tls
+                self._host, self._port, timeout=timeout, context=self._tls
             )
         else:
-            link = http.client.HTTPConnection(self._host, self._port or 80, timeout=timeout)
+            link = http.client.HTTPConnection(self._host, self._port, timeout=timeout)
         try:
             link.connect()
             tune(link.sock)
-            token = self._token or tokens.find(*link.sock.getpeername()[:2])
-            if token is None and self._found_token:
-                raise UnavailableError("the server whose token was found has stopped")
+            token = self._kept(self._token or tokens.find(*link.sock.getpeername()[:2]))
         except BaseException:
             link.close()
             raise
         self.has_connected = True
-        self._found_token = token is not None
         return Connection(link, token)

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tensorhold.model.errors import ConflictError, DeadlineError, Error, UnavailableError
+from tensorhold.model.errors import ConflictError, Error, UnavailableError
 from tensorhold.model.limits import KIB, MIB
 from tensorhold.model.parallel import interruptible
 from tensorhold.model.service import Ranges
@@ -24,7 +24,6 @@ _PASSING_STATUSES = (408, 429, 502, 503, 504)
 _SEND_BYTES = 4 * MIB
 """A socket's timeout covers all of one `sendall`, so long chunks go in parts."""
 _MAX_PROBLEM_BYTES = 64 * KIB
-_COURTESY_SECONDS = 2.0
 
 
 class HttpService(RemoteService):
@@ -35,20 +34,16 @@ class HttpService(RemoteService):
         self._stall_seconds = stall_seconds
 
     def call(self, name: str, *arguments: Any) -> Any:
-        data, size = (), 0
-        if name == "put_pack":
-            arguments, data, size = arguments[:-1], arguments[-1], arguments[-2].size
+        arguments, data, size = wire.split_pack(name, arguments)
         with self._request(name, arguments, data, size) as response:
             try:
                 if not (answer := response.read()) and response.getheader("content-length") is None:
                     raise http.client.IncompleteRead(
                         b""
                     )  # http.client takes a head that is cut off for whole
-                return msgspec.msgpack.decode(answer, type=wire.CALLS[name].result)
+                return wire.decode_answer(name, answer, self._pool.url)
             except _NETWORK_ERRORS as error:
                 raise self.explain(error, name) from error
-            except msgspec.DecodeError as error:
-                raise Error(f"{self._pool.url} does not answer like a Tensorhold server: {error}") from None
 
     @contextlib.contextmanager
     def read(self, version_id: str, pack_id: str, ranges: Ranges) -> Iterator[Reader]:
@@ -60,13 +55,8 @@ class HttpService(RemoteService):
         self, name: str, arguments: tuple[object, ...], data: Iterable[Chunk] = (), size: int = 0
     ) -> Iterator[http.client.HTTPResponse]:
         encoded = wire.encode_arguments(arguments)
-        timeout = self._stall_seconds
-        if name in wire.TIDYING_CALLS:
-            timeout = min(timeout, _COURTESY_SECONDS)
-        if name in wire.LINGERING_CALLS:
-            timeout += wire.WAIT_SECONDS
         try:
-            connection = self._pool.take(timeout)
+            connection = self._pool.take(wire.silence_allowed(name, self._stall_seconds))
         except _NETWORK_ERRORS as error:
             raise self.explain(error, "a connection") from error
         reusable = False
@@ -120,14 +110,10 @@ class HttpService(RemoteService):
     def explain(self, error: BaseException, awaited: str) -> Error:
         url = self._pool.url
         if isinstance(error, TimeoutError):
-            return DeadlineError(f"{url} made no progress on {awaited} for {self._stall_seconds:g} s")
+            return self._pool.stalled(awaited, self._stall_seconds)
         if isinstance(error, ssl.SSLCertVerificationError):
             return Error(f"the certificate of {url} is not trusted: {error.verify_message}")
-        if not self._pool.has_connected:
-            return UnavailableError(
-                f"cannot reach {url} ({error}); start a server with `tensorhold serve`, or set TENSORHOLD_URL"
-            )
-        return UnavailableError(f"lost the connection to {url}: {error}")
+        return self._pool.unreachable(error)
 
 
 def _send(link: http.client.HTTPConnection, body: Iterable[Chunk]) -> OSError | None:

@@ -1,6 +1,7 @@
 """How the calls of `Service` look on the wire. The client and the server both go by this."""
 
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,7 +23,7 @@ from tensorhold.model.service import (
     Upload,
     VersionPage,
 )
-from tensorhold.model.streams import Reader, fill, scratch
+from tensorhold.model.streams import Chunk, Reader, fill, scratch
 from tensorhold.model.versions import Draft, Keep, Ref, Version
 from tensorhold.model.watching import EventPage, Hold, Watch
 
@@ -31,9 +32,10 @@ MEDIA_TYPE = "application/vnd.tensorhold.call"
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 WAIT_SECONDS = 1.0
 """For how long a server may hold back its answer to `wait` or `events`, or work on `search` or `place`."""
-LINGERING_CALLS = ("join", "wait", "events", "search", "place")
-TIDYING_CALLS = ("abort", "close")
+_LINGERING_CALLS = ("join", "wait", "events", "search", "place")
+_TIDYING_CALLS = ("abort", "close")
 """Nobody should wait long for these: what they free expires anyway."""
+_COURTESY_SECONDS = 2.0
 _LENGTH = struct.Struct("<Q")
 
 
@@ -72,6 +74,24 @@ CALLS = {
     "start_watch": Call(tuple[Watch], int),
     "events": Call(tuple[Watch, bool], EventPage),
 }
+
+
+def silence_allowed(call: str, stall_seconds: float) -> float:
+    if call in _TIDYING_CALLS:
+        return min(stall_seconds, _COURTESY_SECONDS)
+    return stall_seconds + WAIT_SECONDS * (call in _LINGERING_CALLS)
+
+
+def split_pack(call: str, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], Iterable[Chunk], int]:
+    """The arguments to encode, the bytes that follow them, and how many those are."""
+    return (arguments[:-1], arguments[-1], arguments[-2].size) if call == "put_pack" else (arguments, (), 0)
+
+
+def decode_answer(call: str, answer: Chunk, url: str) -> Any:
+    try:
+        return msgspec.msgpack.decode(answer, type=CALLS[call].result)
+    except msgspec.DecodeError as error:
+        raise errors.Error(f"{url} does not answer like a Tensorhold server: {error}") from None
 
 
 def encode_arguments(arguments: tuple[object, ...]) -> bytes:

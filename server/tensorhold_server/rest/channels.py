@@ -1,43 +1,23 @@
 """How a worker thread reads a request's body and writes its response."""
 
 import asyncio
-import concurrent.futures
 import os
 import select
 import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Send
 
-from tensorhold.model.errors import DeadlineError, InvalidDataError, UnavailableError
+from tensorhold.model.errors import InvalidDataError, UnavailableError
 from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.streams import Chunk, ChunkReader
+from tensorhold_server.handling.workers import CHECK_SECONDS, Patience
 from tensorhold_server.store.packs import BlobRanges
 
 T = TypeVar("T")
-
-_CHECK_SECONDS = 0.5
-_STOPPING_IDLE_SECONDS = 1.0
-
-
-@dataclass
-class Patience:
-    """How long a client may be silent. It runs out fast once the server is stopping."""
-
-    idle_seconds: float
-    stopping: bool = False
-    stopped: bool = False
-
-    def check(self, silent_since: float) -> None:
-        silence = time.monotonic() - silent_since
-        if self.stopped or (self.stopping and silence > _STOPPING_IDLE_SECONDS):
-            raise UnavailableError("the server is stopping")
-        if silence > self.idle_seconds:
-            raise DeadlineError(f"the client made no progress for {self.idle_seconds:g} s")
 
 
 def cut_off() -> InvalidDataError:
@@ -108,7 +88,7 @@ class SocketChannel(Channel):
             except BlockingIOError:
                 poll = select.poll()
                 poll.register(self._socket, event)
-                poll.poll(_CHECK_SECONDS * 1000)
+                poll.poll(CHECK_SECONDS * 1000)
             except OSError as error:
                 raise UnavailableError(f"the transfer broke off: {error.strerror}") from error
 
@@ -137,13 +117,7 @@ class LoopChannel(Channel):
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
         self._last_progress = time.monotonic()
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            while True:
-                self._patience.check(self._last_progress)
-                if concurrent.futures.wait([future], _CHECK_SECONDS).done:
-                    return future.result()
-        finally:
-            future.cancel()
+        return self._patience.result(future, lambda: self._last_progress)
 
     async def _receive_some(self, wanted: int) -> list[bytes]:
         chunks = []

@@ -7,19 +7,22 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from tensorhold.model.places import DISK
+from tensorhold_server.handling.queries import DeleteQuery, DownloadQuery, UploadQuery
+from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest import downloads, uploads
-from tensorhold_server.rest.exchange import Threaded, Workers
+from tensorhold_server.rest.exchange import Threaded
+from tensorhold_server.rest.gate import Admitted
 from tensorhold_server.rest.listings import as_json
-from tensorhold_server.rest.queries import DeleteQuery, DownloadQuery, UploadQuery
-from tensorhold_server.store import Store
 
 
-def data_routes(store: Store, workers: Workers) -> APIRouter:
+def data_routes(workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1/data")
 
     @router.put("/{name:path}", status_code=201)
     @router.post("/{name:path}", status_code=201)
-    async def put(name: str, request: Request, query: Annotated[UploadQuery, Query()]) -> Response:
+    async def put(
+        store: Admitted, name: str, request: Request, query: Annotated[UploadQuery, Query()]
+    ) -> Response:
         """Store the body, a tensor file, as the next version of a name."""
         uploads.refuse_unsupported(request.headers)
         if (draft := query.draft(name)).place != DISK:  # an absent place is refused before the body is sent
@@ -29,7 +32,9 @@ def data_routes(store: Store, workers: Workers) -> APIRouter:
 
     @router.head("/{name:path}")
     @router.get("/{name:path}")
-    async def get(name: str, request: Request, query: Annotated[DownloadQuery, Query()]) -> Response:
+    async def get(
+        store: Admitted, name: str, request: Request, query: Annotated[DownloadQuery, Query()]
+    ) -> Response:
         """Give a version, or a part of one, as a file."""
         send = functools.partial(
             downloads.send, store, name, query, request.headers, request.method == "HEAD"
@@ -37,7 +42,7 @@ def data_routes(store: Store, workers: Workers) -> APIRouter:
         return Threaded(workers, send, streams=True)
 
     @router.delete("/{name:path}")
-    async def delete(name: str, query: Annotated[DeleteQuery, Query()]) -> Response:
+    async def delete(store: Admitted, name: str, query: Annotated[DeleteQuery, Query()]) -> Response:
         """Delete one version, those with a step, or all of a name."""
         return Threaded(workers, lambda _: as_json({"deleted": store.delete(query.ref(name), query.all)}))
 

@@ -12,8 +12,9 @@ from fastapi.sse import EventSourceResponse, format_sse_event
 from tensorhold.model.errors import Error
 from tensorhold.model.watching import Watch
 from tensorhold.transports.wire import WAIT_SECONDS
-from tensorhold_server.rest.exchange import Workers, await_signal
-from tensorhold_server.rest.queries import EventsQuery
+from tensorhold_server.handling.queries import EventsQuery
+from tensorhold_server.handling.workers import Workers, await_signal
+from tensorhold_server.rest.gate import Admitted
 from tensorhold_server.store import Store
 
 _PING_SECONDS = 15
@@ -26,10 +27,10 @@ def _frame(kind: str, document: object, cursor: int | None = None) -> bytes:
     return format_sse_event(data_str=data, event=kind, id=None if cursor is None else str(cursor))
 
 
-def event_routes(store: Store, workers: Workers) -> APIRouter:
+def event_routes(workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    async def stream(watch: Watch, timeout: float | None) -> AsyncIterator[bytes]:
+    async def stream(store: Store, watch: Watch, timeout: float | None) -> AsyncIterator[bytes]:
         loop = asyncio.get_running_loop()
         # With this id even a watcher that has been told nothing yet misses nothing when it reconnects.
         yield _frame("cursor", watch.after, watch.after)
@@ -56,7 +57,9 @@ def event_routes(store: Store, workers: Workers) -> APIRouter:
 
     @router.get("/events", responses={200: {"content": {EventSourceResponse.media_type: {}}}})
     async def events(
-        query: Annotated[EventsQuery, Query()], last_event_id: Annotated[int | None, Header()] = None
+        store: Admitted,
+        query: Annotated[EventsQuery, Query()],
+        last_event_id: Annotated[int | None, Header()] = None,
     ) -> Response:
         """Tell each commit to a name, or to the names with a prefix."""
         after = query.after if last_event_id is None else last_event_id
@@ -64,6 +67,6 @@ def event_routes(store: Store, workers: Workers) -> APIRouter:
         watch.after = await asyncio.get_running_loop().run_in_executor(
             workers.quick, store.start_watch, watch
         )
-        return EventSourceResponse(stream(watch, query.timeout), headers=_HEADERS)
+        return EventSourceResponse(stream(store, watch, query.timeout), headers=_HEADERS)
 
     return router

@@ -3,18 +3,17 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tensorhold.model.errors import DeadlineError
 from tensorhold.model.limits import KIB
+from tensorhold_server.handling.workers import Workers, await_signal
 from tensorhold_server.rest.channels import (
     Channel,
     LoopChannel,
-    Patience,
     SocketChannel,
     cut_off,
     receive_chunk,
@@ -23,22 +22,6 @@ from tensorhold_server.rest.protocol import Link
 
 _SMALL_BODY_BYTES = 256 * KIB
 """Up to this size the loop reads a body, so that a slow client holds no thread."""
-_QUICK_THREADS = 32
-_TRANSFER_THREADS = 512
-
-
-class Workers:
-    """Transfers wait on clients, so they have threads of their own and cannot starve the quick calls."""
-
-    def __init__(self, idle_seconds: float) -> None:
-        self.patience = Patience(idle_seconds)
-        self.quick = ThreadPoolExecutor(_QUICK_THREADS, thread_name_prefix="quick")
-        self.transfers = ThreadPoolExecutor(_TRANSFER_THREADS, thread_name_prefix="transfer")
-
-    async def close(self) -> None:
-        self.patience.stopped = True
-        for executor in (self.transfers, self.quick):
-            await asyncio.to_thread(executor.shutdown, cancel_futures=True)
 
 
 class Exchange:
@@ -108,22 +91,13 @@ class Threaded(Response):
             await response(scope, receive, send)
 
     async def _small_body(self, receive: Receive, length: int | None) -> bytes:
-        chunks, more, idle = [], bool(length), self._workers.patience.idle_seconds
-        try:
-            while more:
-                async with asyncio.timeout(idle):
-                    chunk, more = await receive_chunk(receive)
-                chunks.append(chunk)
-        except TimeoutError:
-            raise DeadlineError(f"the client made no progress for {idle:g} s") from None
+        chunks, more = [], bool(length)
+        while more:
+            chunk, more = await self._workers.patience.wait(receive_chunk(receive))
+            chunks.append(chunk)
         if len(body := b"".join(chunks)) != length:
             raise cut_off()
         return body
-
-
-async def await_signal(signal: Future[None], seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.wrap_future(signal), seconds)
 
 
 class Delayed(Response):

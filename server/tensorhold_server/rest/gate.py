@@ -1,21 +1,24 @@
 """What every request passes through: the token check, and the turning of errors into problem documents."""
 
 import contextlib
-import secrets
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Annotated
 
 import msgspec
+from fastapi import Depends, Request
 from starlette.datastructures import Headers, QueryParams
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensorhold.model.errors import DeniedError, Error, InvalidDataError
+from tensorhold.model.errors import DeniedError, InvalidDataError
 from tensorhold.transports.wire import PROBLEM_MEDIA_TYPE, Problem
+from tensorhold_server.handling.access import Access, reported
 from tensorhold_server.rest.protocol import Link
-from tensorhold_server.store.parts import log
+from tensorhold_server.store import Store
 
 _PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json")
+_STORE = "tensorhold.store"
 
 
 def problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> Response:
@@ -24,9 +27,9 @@ def problem(status: int, code: str, detail: str, headers: Mapping[str, str] | No
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
-        self._token = token.encode()
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -47,10 +50,7 @@ class Gate:
                 self._admit(scope)
                 await self._app(scope, receive, watched_send)
             except Exception as failure:
-                error = _as_error(failure)
-                if started or error.status >= 500:
-                    trace = None if error is failure else failure
-                    log.error("a request failed", path=scope["path"], error=str(error), exc_info=trace)
+                error = reported(failure, scope["path"], in_mid_answer=started)
                 if started:
                     link.cut()
                 else:
@@ -61,14 +61,7 @@ class Gate:
 
     def _admit(self, scope: Scope) -> None:
         if scope["path"] not in _PUBLIC_PATHS:
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not token.strip():
-                raise DeniedError(
-                    "a token is needed: set TENSORHOLD_TOKEN, or send 'Authorization: Bearer TOKEN'. "
-                    "The server says at start where its token is"
-                )
-            if not secrets.compare_digest(token.strip().encode("latin-1"), self._token):
-                raise DeniedError("the token is wrong")
+            scope[_STORE] = self._access.store_for(Headers(scope=scope).get("authorization", ""))
         # The router would drop a trailing newline, and take the rest for another name.
         if not scope["path"].isprintable():
             raise InvalidDataError(f"the path {scope['path']!r} has a character that no name has")
@@ -78,5 +71,10 @@ class Gate:
                 raise InvalidDataError("a parameter is given twice")
 
 
-def _as_error(failure: Exception) -> Error:
-    return failure if isinstance(failure, Error) else Error("the server failed; its log has the details")
+async def admitted_store(request: Request) -> Store:
+    store: Store = request.scope[_STORE]
+    return store
+
+
+Admitted = Annotated[Store, Depends(admitted_store)]
+"""As a route's parameter, the store that serves the request's token."""

@@ -6,44 +6,48 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from tensorhold.model.versions import Keep
-from tensorhold_server.rest import queries
-from tensorhold_server.rest.exchange import Threaded, Workers
+from tensorhold_server.handling import queries
+from tensorhold_server.handling.workers import Workers
+from tensorhold_server.rest.exchange import Threaded
+from tensorhold_server.rest.gate import Admitted
 from tensorhold_server.rest.listings import as_json
 from tensorhold_server.store import Store
 
 
-def retention_routes(store: Store, workers: Workers) -> APIRouter:
+def retention_routes(workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     def answer(make: Callable[[], object], status: int = 200) -> Response:
         return Threaded(workers, lambda _: as_json(make(), status))
 
-    def replace(name: str, keep: Keep | None) -> object:
+    def replace(store: Store, name: str, keep: Keep | None) -> object:
         store.set_rule(name, keep)
         return {"keep": keep}
 
     @router.get("/keep/{name:path}")
-    async def rule(name: str, _: Annotated[queries.Query, Query()]) -> Response:
+    async def rule(store: Admitted, name: str, _: Annotated[queries.Query, Query()]) -> Response:
         """Give a name's rule."""
         return answer(lambda: {"keep": store.rule(name)})
 
     @router.put("/keep/{name:path}")
-    async def set_rule(name: str, query: Annotated[queries.KeepQuery, Query()]) -> Response:
+    async def set_rule(store: Admitted, name: str, query: Annotated[queries.KeepQuery, Query()]) -> Response:
         """Replace a name's rule. The versions with a step that it does not keep are deleted."""
-        return answer(lambda: replace(name, Keep(query.last, query.every, query.best)))
+        return answer(lambda: replace(store, name, Keep(query.last, query.every, query.best)))
 
     @router.delete("/keep/{name:path}")
-    async def clear_rule(name: str, _: Annotated[queries.Query, Query()]) -> Response:
+    async def clear_rule(store: Admitted, name: str, _: Annotated[queries.Query, Query()]) -> Response:
         """Clear a name's rule, so that its versions with a step all stay."""
-        return answer(lambda: replace(name, None))
+        return answer(lambda: replace(store, name, None))
 
     @router.post("/holds/{name:path}", status_code=201)
-    async def hold(name: str, query: Annotated[queries.HoldQuery, Query()]) -> Response:
+    async def hold(store: Admitted, name: str, query: Annotated[queries.HoldQuery, Query()]) -> Response:
         """Keep a version from retention for a time."""
         return answer(lambda: store.hold(query.ref(name), query.seconds), 201)
 
     @router.delete("/holds/{name:path}")
-    async def release(name: str, query: Annotated[queries.ReleaseQuery, Query()]) -> Response:
+    async def release(
+        store: Admitted, name: str, query: Annotated[queries.ReleaseQuery, Query()]
+    ) -> Response:
         """End a hold early."""
 
         def end() -> object:

@@ -1,7 +1,7 @@
-"""The query parameters of the public routes. One that is not declared is refused."""
+"""The parameters of the public routes and gRPC methods. One that is not declared is refused."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator
@@ -23,6 +23,16 @@ def _parse_best(text: str) -> tuple[str, str, int]:
     return found[1], found[2], int(found[3])
 
 
+def explain_faults(faults: Iterable[Any]) -> str:
+    """Pydantic's findings as a message."""
+    return "; ".join(
+        f"{fault['loc'][-1]!r} is not a parameter of this route"
+        if fault["type"] == "extra_forbidden"
+        else f"the parameter {fault['loc'][-1]!r} is wrong: {fault['msg'].removeprefix('Value error, ')}"
+        for fault in faults
+    )
+
+
 Dtype = Annotated[str | None, _parsed(dtypes.parse)]
 
 
@@ -40,8 +50,8 @@ class UploadQuery(Query):
     place: str = Field("", description=f"{_PLACES} The default is disk, or cpu if not durable.")
     durable: bool = Field(True, description="With false it is in memory only, and a restart loses it.")
 
-    def draft(self, name: str) -> Draft:
-        return Draft(name, self.step, place=self.place, durable=self.durable)
+    def draft(self, name: str, metrics: dict[str, float] | None = None) -> Draft:
+        return Draft(name, self.step, metrics or {}, place=self.place, durable=self.durable)
 
 
 class VersionQuery(Query):

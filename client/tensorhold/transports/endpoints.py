@@ -1,0 +1,66 @@
+"""A server's URL and token, checked, whatever the transport."""
+
+import re
+import urllib.parse
+from abc import ABC, abstractmethod
+from typing import Self
+
+from tensorhold.model.errors import DeadlineError, DeniedError, InvalidDataError, UnavailableError
+
+MAX_IDLE_SECONDS = 30
+"""Less than the server's, and than that of the usual load balancers, which drop connections silently."""
+_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 7471, "grpcs": 443}
+
+
+def target_of(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Endpoint(ABC):
+    def __init__(self, url: str, token: str | None) -> None:
+        try:
+            parts = urllib.parse.urlsplit(url)
+            port = parts.port
+        except ValueError as error:
+            raise InvalidDataError(f"the server's URL is malformed: {error}") from None
+        if parts.username or parts.query:
+            raise InvalidDataError("the server's URL has no user or query; pass the token separately")
+        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname or not re.fullmatch("[!-~]+", url):
+            raise InvalidDataError(
+                "the server's URL looks like http://HOST:7470, https://HOST, grpc://HOST:7471 or "
+                f"grpcs://HOST, not {url!r}"
+            )
+        if token is not None and not (token.isascii() and token.isprintable()):
+            raise DeniedError("the token has characters that no token has")
+        self.url = url.rstrip("/")
+        self.path = parts.path.rstrip("/")
+        self.has_connected = False
+        self._host = parts.hostname
+        self._port = port or _DEFAULT_PORTS[parts.scheme]
+        self._is_secure = parts.scheme.endswith("s")
+        self._token = token
+        self._found_token = False
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str | None]]:
+        return type(self), (self.url, self._token)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the idle connections."""
+
+    def _kept(self, token: str | None) -> str | None:
+        """A server whose token has gone is restarting, and to go on without would only be denied."""
+        if token is None and self._found_token:
+            raise UnavailableError("the server whose token was found has stopped")
+        self._found_token = token is not None
+        return token
+
+    def stalled(self, awaited: str, seconds: float) -> DeadlineError:
+        return DeadlineError(f"{self.url} made no progress on {awaited} for {seconds:g} s")
+
+    def unreachable(self, why: object) -> UnavailableError:
+        if self.has_connected:
+            return UnavailableError(f"lost the connection to {self.url}: {why}")
+        return UnavailableError(
+            f"cannot reach {self.url} ({why}); start a server with `tensorhold serve`, or set TENSORHOLD_URL"
+        )

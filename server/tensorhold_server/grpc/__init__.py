@@ -1,0 +1,1 @@
+"""The gRPC port: a thin adapter on the store."""

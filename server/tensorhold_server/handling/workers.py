@@ -1,0 +1,75 @@
+"""The threads on which requests run as plain blocking code, and how long they wait for a client."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tensorhold.model.errors import DeadlineError, UnavailableError
+
+T = TypeVar("T")
+
+CHECK_SECONDS = 0.5
+_STOPPING_IDLE_SECONDS = 1.0
+_QUICK_THREADS = 32
+_TRANSFER_THREADS = 512
+
+
+@dataclass
+class Patience:
+    """How long a client may be silent. It runs out fast once the server is stopping."""
+
+    idle_seconds: float
+    stopping: bool = False
+    stopped: bool = False
+
+    def check(self, silent_since: float) -> None:
+        silence = time.monotonic() - silent_since
+        if self.stopped or (self.stopping and silence > _STOPPING_IDLE_SECONDS):
+            raise UnavailableError("the server is stopping")
+        if silence > self.idle_seconds:
+            raise self._run_out()
+
+    def result(self, future: Future[T], silent_since: Callable[[], float]) -> T:
+        """Wait on a thread for what the loop does with the client."""
+        try:
+            while True:
+                self.check(silent_since())
+                if concurrent.futures.wait([future], CHECK_SECONDS).done:
+                    return future.result()
+        finally:
+            future.cancel()
+
+    async def wait(self, step: Awaitable[T]) -> T:
+        """Wait on the loop for the client."""
+        try:
+            async with asyncio.timeout(self.idle_seconds):
+                return await step
+        except TimeoutError:
+            raise self._run_out() from None
+
+    def _run_out(self) -> DeadlineError:
+        return DeadlineError(f"the client made no progress for {self.idle_seconds:g} s")
+
+
+class Workers:
+    """Transfers wait on clients, so they have threads of their own and cannot starve the quick calls."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self.patience = Patience(idle_seconds)
+        self.quick = ThreadPoolExecutor(_QUICK_THREADS, thread_name_prefix="quick")
+        self.transfers = ThreadPoolExecutor(_TRANSFER_THREADS, thread_name_prefix="transfer")
+
+    async def close(self) -> None:
+        self.patience.stopped = True
+        for executor in (self.transfers, self.quick):
+            await asyncio.to_thread(executor.shutdown, cancel_futures=True)
+
+
+async def await_signal(signal: Future[None], seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.wrap_future(signal), seconds)
