@@ -4,7 +4,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 TOOLS := $(CURDIR)/.tools
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_imports $(sort $(shell find protos -name '*.proto'))
+PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
+CHECKERS := $(abspath $(VENV))/checkers
+# The files that run a second time, with their clients on gRPC.
+GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks retention watch)
 
 .PHONY: demo serve test lint protos bench clean
 
@@ -14,14 +18,18 @@ demo: $(VENV)/.product
 serve: $(VENV)/.product
 	$(BIN)/tensorhold serve $(ARGS)
 
-test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile $(ARGS)
+test: export PATH := $(PATH):$(CHECKERS)/bin
+test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
+	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
 
-lint: $(VENV)/.needs-lint
+lint: export PATH := $(PATH):$(CHECKERS)/bin
+lint: $(VENV)/.needs-lint $(CHECKERS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	buf lint protos
 	$(PROTOC) --descriptor_set_out=$(VENV)/protos.binpb
 	@cmp -s $(VENV)/protos.binpb $(DESCRIPTORS) || { echo "$(DESCRIPTORS) is stale: run make protos"; exit 1; }
 
@@ -48,7 +56,12 @@ $(VENV)/.needs-%: requirements/%.txt $(VENV)/.product
 	$(INSTALL) --requirement $<
 	@touch $@
 
-# In a folder of its own, which one test puts first on its path.
+# Without micromamba, buf and grpcurl must be on the PATH.
+$(CHECKERS): | $(VENV)/.product
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3; fi
+
+# In a folder of its own, which two tests put first on their path.
 $(VENV)/.oldest-protobuf: requirements/oldest-protobuf.txt $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest-protobuf --requirement $<
 	@touch $@

@@ -207,7 +207,8 @@ future = client.async_save(state, name)
     assert (done.returncode, done.stdout, done.stderr) == (0, "DeniedError\n", "")
 
 
-def test_the_memory_is_reused_and_a_forked_child_starts_afresh(run, client, name):
+def test_the_memory_is_reused_and_a_forked_child_starts_afresh(run, server, client, name, monkeypatch):
+    monkeypatch.setattr(server, "transport", "http")
     script = """
 def snapshots():
     blocks = open("/proc/self/smaps").read().split("VmFlags:")

@@ -64,13 +64,12 @@ def test_a_second_server_on_one_folder_is_refused(server, client, name):
     assert client.save(1, name).version == 1
 
 
-def test_a_port_in_use_is_one_line(server, tmp_path):
-    refused = serve("--data", tmp_path, "--http-port", server.port)
+@pytest.mark.parametrize("transport", ["http", "grpc"])
+def test_a_port_in_use_is_one_line(server, tmp_path, transport):
+    ports = (server.port, 0) if transport == "http" else (0, server.grpc_port)
+    refused = serve("--data", tmp_path, "--http-port", ports[0], "--grpc-port", ports[1])
     assert refused.returncode == 1
-    assert (
-        refused.stderr
-        == f"tensorhold: cannot listen on 127.0.0.1 port {server.port}: Address already in use\n"
-    )
+    assert refused.stderr == f"tensorhold: cannot listen on 127.0.0.1 port {max(ports)}: Address already in use\n"
 
 
 def test_a_damaged_catalog_is_one_line(tmp_path):

@@ -149,7 +149,9 @@ def test_threads_share_a_client_and_readers_see_whole_versions(client, name):
         assert sorted(pool.map(save_and_load, range(32))) == list(range(1, 33))
 
 
-def test_a_forked_child_and_its_parent_use_the_client_at_once(client, name):
+def test_a_forked_child_and_its_parent_use_the_client_at_once(server, name):
+    client = server.client("http")
+
     def work(label):
         for seed in range(8):
             state = [label, noise(70 if seed == 0 else 0.01, seed), torch.arange(6).reshape(2, 3).T]

@@ -10,6 +10,7 @@ from benchmarks.cases import (
     large,
     many,
     memory,
+    over_grpc,
     placed,
     ranks,
     small,
@@ -29,6 +30,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "same-host": placed.run_same_host,
     "small": small.run,
     "curl": curl.run,
+    "grpc": over_grpc.run,
     "files": files.run,
     "streaming": streaming.run,
     "memory": memory.run,
@@ -36,4 +38,4 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name != "memory-15gb"]
-CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host"}
+CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host", "grpc"}

@@ -28,9 +28,10 @@ def _await_scan(server: Server) -> None:
 
 
 @contextmanager
-def serve(folder: Path) -> Iterator[Server]:
+def serve(folder: Path, grpc_port: int = 0) -> Iterator[Server]:
     port = free_port()
     command = [PROGRAM, "serve", "--data", folder / "data", "--http-port", str(port)]
+    command += ["--grpc-port", str(grpc_port)]
     # A short grace frees replaced versions during the run, which bounds the scratch space.
     settings = {"TENSORHOLD_ADMIN_TOKEN": TOKEN, "TENSORHOLD_READ_GRACE": "5"}
     with running(command, folder, port, "/healthz", settings) as server:

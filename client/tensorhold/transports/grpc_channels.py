@@ -9,6 +9,7 @@ import ssl
 import time
 import weakref
 from pathlib import Path
+from typing import ClassVar
 
 import grpc
 
@@ -30,7 +31,7 @@ class Line:
     """A channel. `ask` takes one message and `send` an iterator of them, which is the same on the wire."""
 
     first_pid = 0
-    living: "weakref.WeakSet[Line]" = weakref.WeakSet()
+    living: ClassVar["weakref.WeakSet[Line]"] = weakref.WeakSet()
 
     def __init__(self, target: str, tls_name: str | None) -> None:
         Line.first_pid = os.getpid()

@@ -1,0 +1,161 @@
+"""The public gRPC methods, as another language sees them: through stubs made from protos/, and grpcurl."""
+
+import base64
+import functools
+import importlib
+import json
+import queue
+import shutil
+import struct
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import grpc
+import numpy as np
+import paddle
+import pytest
+
+import tensorhold
+from tests.servers import eventually, require
+
+PROTOS = Path(__file__).parent.with_name("protos")
+Status = grpc.StatusCode
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    folder, modules = tmp_path_factory.mktemp("stubs"), {}
+    outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
+    # The folders are left out of the modules' names, which would else be inside the client's package.
+    for file in sorted(PROTOS.rglob("*.proto")):
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={file.parent}"]
+        subprocess.run([*protoc, *outputs, file.name], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        for module in ("store_pb2", "store_pb2_grpc", "var_desc_pb2"):
+            modules[module] = importlib.import_module(module)
+    return types.SimpleNamespace(**modules)
+
+
+@pytest.fixture
+def pb(generated):
+    return generated.store_pb2
+
+
+@pytest.fixture
+def store(server, generated):
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        stub, options = generated.store_pb2_grpc.StoreStub(channel), {"timeout": 200}
+        options["metadata"] = [("authorization", f"Bearer {server.token}")]
+        methods = {name: functools.partial(method, **options) for name, method in vars(stub).items()}
+        yield types.SimpleNamespace(**methods, start_put=functools.partial(stub.Put.future, **options))
+
+
+def dense_header(generated, kind, *dims):
+    described = generated.var_desc_pb2.TensorDesc(data_type=kind, dims=dims).SerializeToString()
+    return struct.pack("<IQIi", 0, 0, 0, len(described)) + described
+
+
+def test_stubs_alone_store_a_tensor_that_paddle_reads(store, pb, generated, server, name, tmp_path):
+    array = np.random.default_rng(0).random((1280, 1024), np.float32)  # one message of 5 MiB
+    file = dense_header(generated, "FP32", *array.shape) + array.tobytes()
+    header = pb.PutHeader(name=name, step=0, metrics={"loss": 2.5}, place="cpu")
+    parts = [pb.PutRequest(header=header), pb.PutRequest(data=file[:7]), pb.PutRequest(data=file[7:], commit=True)]
+    version = store.Put(iter(parts)).version
+    assert (version.version, version.HasField("step"), version.place) == (1, True, "cpu")
+    assert dict(version.metrics) == {"loss": 2.5}
+
+    first, *rest = store.Get(pb.GetRequest(name=name, step=0))
+    assert (first.header.size, first.header.format, first.header.shape.dims) == (len(file), "dense", [1280, 1024])
+    (path := tmp_path / "w.pdtensor").write_bytes(b"".join(part.data for part in rest))
+    assert path.read_bytes() == file == server.curl(f"/v1/data/{name}").stdout
+    assert np.array_equal(np.array(paddle.load(str(path))), array)
+
+    sliced = store.Get(pb.GetRequest(name=name, slice="3,:2", format="raw"))
+    assert b"".join(part.data for part in sliced) == array[3, :2].tobytes()
+    assert [key for part in store.List(pb.ListRequest(prefix=name)) for key in part.names][:1] == [name]
+    assert [it.id for part in store.List(pb.ListRequest(name=name)) for it in part.versions] == [version.id]
+    assert store.Delete(pb.DeleteRequest(name=name, all=True)).deleted == [1]
+    with pytest.raises(grpc.RpcError) as refusal:
+        list(store.Info(pb.InfoRequest(name=name)))
+    assert refusal.value.code() == Status.NOT_FOUND
+    assert dict(refusal.value.trailing_metadata()) == {"tensorhold-error": "no-version"}
+
+
+@pytest.mark.parametrize(
+    ("header", "rest", "cause"),
+    [
+        ({}, [{"data": b"[1]"}], "did not set commit"),
+        ({"size": 3}, [{"data": b"[1]"}], "did not set commit"),
+        ({"dtype": "uint8", "shape": {"dims": [2]}}, [{"data": b"ab"}], "did not set commit"),
+        ({"size": 4}, [{"data": b"[1]", "commit": True}], "has 3 bytes"),
+        ({"size": 2}, [{"data": b"[1]", "commit": True}], "longer than"),
+        ({}, [{"data": b"[1]", "commit": True}, {"data": b" "}], "follows the one with commit"),
+        ({}, [{"header": {"name": "x"}}], "only the first"),
+        ({"format": "tar"}, [], "'format' is wrong"),
+        ({"place": "moon"}, [], "is not a place"),
+        (None, [{"data": b"[1]", "commit": True}], "needs a header"),
+    ],
+)
+def test_a_faulty_put_stores_nothing(store, pb, client, name, header, rest, cause):
+    start = [] if header is None else [{"header": {"name": name, **header}}]
+    with pytest.raises(grpc.RpcError, match=cause) as refusal:
+        store.Put(pb.PutRequest(**part) for part in start + rest)
+    assert refusal.value.code() == Status.INVALID_ARGUMENT
+    assert name not in client.names(name)
+
+
+def test_a_cancelled_put_never_commits(store, pb, generated, server, client, name):
+    file, parts = dense_header(generated, "UINT8", 3 << 20) + bytes(3 << 20), queue.Queue()
+    before = set(server.files("packs"))
+    parts.put(pb.PutRequest(header={"name": name, "size": len(file)}, data=file))
+    call = store.start_put(iter(parts.get, None))
+    arrived = eventually(lambda: set(server.files("packs")) - before)
+    call.cancel()
+    parts.put(None)
+    eventually(lambda: not any(path.exists() for path in arrived))
+    assert name not in client.names(name)
+
+
+def test_100_000_tensors_meet_no_limit(store, pb, server, name):
+    values = np.arange(100_000, dtype=np.int32).reshape(-1, 1)
+    state = {f"the.model.has.many.layers.and.this.is.{at}": row for at, row in enumerate(values)}
+    with server.client("grpc") as client:
+        client.save(state, name)
+        assert np.array_equal(np.stack(list(client.load(name).values())), values)
+    first, *rest = store.Info(pb.InfoRequest(name=name))
+    assert first.version.tensor_count == 100_000
+    assert [tensor.key for part in rest for tensor in part.tensors] == list(state)
+
+
+def test_a_tensor_of_over_2_gib_meets_no_limit(store, pb, server, name):
+    rows, row = 2049, np.random.default_rng(0).bytes(1 << 20)
+    header = {"name": name, "dtype": "uint8", "shape": {"dims": [rows, len(row)]}, "format": "raw"}
+    store.Put(iter([pb.PutRequest(header=header), *[pb.PutRequest(data=row)] * rows, pb.PutRequest(commit=True)]))
+    with server.client("grpc") as client:
+        loaded = client.load(name)
+        client.delete(name, all=True)
+    assert len(loaded) == rows
+    assert all(each.tobytes() == row for each in loaded)
+
+
+def test_grpcurl_needs_only_the_address(server, client, name):
+    require(shutil.which("grpcurl"), "grpcurl is not installed; `make test` installs it with micromamba")
+
+    def grpcurl(verb, request=None, token=server.token):
+        options = ["-H", f"authorization: Bearer {token}", *(["-d", json.dumps(request)] if request else [])]
+        command = ["grpcurl", "-plaintext", *options, f"127.0.0.1:{server.grpc_port}", verb]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        return done.stdout + done.stderr
+
+    assert "tensorhold.v1.Store" in grpcurl("list", token="").split()
+    health = grpcurl("grpc.health.v1.Health/Check", {"service": "tensorhold.v1.Store"}, token="")
+    assert json.loads(health) == {"status": "SERVING"}
+    file = base64.b64encode(tensorhold.save_dense_tensor_to_memory(np.arange(3.0))).decode()
+    put = {"header": {"name": name}, "data": file, "commit": True}
+    assert "Unauthenticated" in grpcurl("tensorhold.v1.Store/Put", put, token="wrong")
+    assert json.loads(grpcurl("tensorhold.v1.Store/Put", put))["version"]["version"] == "1"
+    assert client.load(name).tolist() == [0, 1, 2]
+    assert '"float64"' in grpcurl("tensorhold.v1.Store/Info", {"name": name})
