@@ -108,7 +108,7 @@ def test_a_faulty_put_stores_nothing(store, pb, client, name, header, rest, caus
 
 
 def test_a_cancelled_put_never_commits(store, pb, generated, server, client, name):
-    file, parts = dense_header(generated, "UINT8", 3 << 20) + bytes(3 << 20), queue.Queue()
+    file, parts = dense_header(generated, "UINT8", 5 << 20) + bytes(5 << 20), queue.Queue()
     before = set(server.files("packs"))
     parts.put(pb.PutRequest(header={"name": name, "size": len(file)}, data=file))
     call = store.start_put(iter(parts.get, None))
