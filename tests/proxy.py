@@ -18,7 +18,7 @@ class Proxy:
         self._server = server
         self._sockets = []
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.url = f"{server.transport}://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -28,7 +28,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                far = self._server.connect()
+                far = self._server.connect(self._server.transport)
                 self._sockets += [near, far]
                 state = {"fault": (None, 0), "request": 0, "response": 0}
                 for ends in (("request", near, far), ("response", far, near)):
@@ -37,8 +37,7 @@ class Proxy:
     def _pump(self, state, direction, source, target):
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 18)):
-                if call := re.match(rb"POST /v1/calls/(\w+) ", data):
-                    name = call[1].decode()
+                if name := _call_in(data):
                     self.calls[name] += 1
                     self.on_call(name)
                     pending = self.faults.get(name)
@@ -57,6 +56,15 @@ class Proxy:
                         break
                 target.sendall(data)
         _cut(source, target)
+
+
+def _call_in(data):
+    if call := re.match(rb"POST /v1/calls/(\w+) ", data):
+        return call[1].decode()
+    # grpcio sends metadata that it does not know uncompressed, each string after its length.
+    if call := re.search(rb"(?s)\x0ftensorhold-call(.)(\w+)", data[:4096]):
+        return call[2][: call[1][0]].decode()
+    return None
 
 
 def _cut(*sockets):

@@ -62,8 +62,9 @@ class Server:
             return re.search(r"event=serving url=http://127.0.0.1:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
         self.port, self.grpc_port = map(int, eventually(ports).groups())
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.urls = {"http": self.url, "grpc": f"grpc://127.0.0.1:{self.grpc_port}"}
+        self.ports = {"http": self.port, "grpc": self.grpc_port}
+        self.urls = {scheme: f"{scheme}://127.0.0.1:{port}" for scheme, port in self.ports.items()}
+        self.url = self.urls["http"]
         return self
 
     @property
@@ -115,8 +116,8 @@ class Server:
         assert media_type == ("application/json" if int(status) < 400 else "application/problem+json")
         return int(status), json.loads(body)
 
-    def connect(self):
-        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+    def connect(self, transport="http"):
+        return socket.create_connection(("127.0.0.1", self.ports[transport]), timeout=30)
 
     def head(self, method, path, length=0, *lines):
         lines = [f"{method} {path} HTTP/1.1", "Host: x", f"Authorization: Bearer {self.token}", *lines]

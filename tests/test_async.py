@@ -35,7 +35,7 @@ def gate(proxy):
 
 @pytest.fixture
 def denied(server):
-    with tensorhold.Client(server.url, token="wrong") as client:
+    with tensorhold.Client(server.urls[server.transport], token="wrong") as client:
         yield client
 
 

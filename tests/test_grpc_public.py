@@ -18,6 +18,7 @@ import paddle
 import pytest
 
 import tensorhold
+from tests.checks import flip_byte, noise
 from tests.servers import eventually, require
 
 PROTOS = Path(__file__).parent.with_name("protos")
@@ -117,6 +118,26 @@ def test_a_cancelled_put_never_commits(store, pb, generated, server, client, nam
     parts.put(None)
     eventually(lambda: not any(path.exists() for path in arrived))
     assert name not in client.names(name)
+
+
+def test_damage_ends_a_get_with_data_loss(store, pb, server, client, name):
+    before = set(server.files("packs"))
+    client.save(noise(20), name)
+    (pack,) = set(server.files("packs")) - before
+    flip_byte(pack, 15 << 20)
+    with pytest.raises(grpc.RpcError) as refusal:
+        list(store.Get(pb.GetRequest(name=name)))
+    assert refusal.value.code() == Status.DATA_LOSS
+
+
+@pytest.mark.parametrize("metadata", [[], [("authorization", "Bearer wrong")]])
+def test_every_method_needs_the_token(store, pb, metadata):
+    for method in pb.DESCRIPTOR.services_by_name["Store"].methods:
+        request = getattr(pb, method.input_type.name)()
+        given = iter([request]) if method.client_streaming else request
+        with pytest.raises(grpc.RpcError) as refusal:
+            list(getattr(store, method.name)(given, metadata=metadata))
+        assert refusal.value.code() == Status.UNAUTHENTICATED
 
 
 def test_100_000_tensors_meet_no_limit(store, pb, server, name):

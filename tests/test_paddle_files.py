@@ -269,7 +269,7 @@ class Training:
 
 @pytest.mark.parametrize("way", ["file", "server", "written by Paddle", "read by Paddle"])
 def test_training_resumes_to_the_same_losses(way, tmp_path, server, name, monkeypatch):
-    monkeypatch.setenv("TENSORHOLD_URL", server.url)
+    monkeypatch.setenv("TENSORHOLD_URL", server.urls[server.transport])
     monkeypatch.setenv("TENSORHOLD_TOKEN", server.token)
     prefix = f"th://{name}" if way == "server" else str(tmp_path)
     save = paddle.save if way == "written by Paddle" else tensorhold.save

@@ -14,7 +14,7 @@ import torch
 import tensorhold
 from tensorhold.transfer import upload
 from tests.checks import assert_same, noise
-from tests.servers import eventually
+from tests.servers import Server, eventually
 
 MIB = 2**20
 
@@ -59,7 +59,8 @@ def test_a_broken_read_carries_on_where_it_stopped(proxy, name, three_packs):
     proxy.sent.clear()
     assert_same(proxy.client.load(name), three_packs)
     assert proxy.calls["read"] == 7
-    assert proxy.sent["response"] < 123 * MIB
+    # Starting over would take 160 MiB. At a cut, grpcio also drops what it has buffered.
+    assert proxy.sent["response"] < {"http": 123, "grpc": 155}[Server.transport] * MIB
 
 
 def test_bytes_garbled_on_the_way_are_moved_again(proxy, name):
@@ -97,12 +98,13 @@ def test_an_absent_server_is_reported_with_the_way_out():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(tensorhold.UnavailableError, match=r"cannot reach .*tensorhold serve"):
-            tensorhold.Client(f"http://127.0.0.1:{closed.getsockname()[1]}").load("x")
+            tensorhold.Client(f"{Server.transport}://127.0.0.1:{closed.getsockname()[1]}").load("x")
 
 
 def test_a_silent_server_ends_in_a_deadline_that_names_the_wait():
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        client, start = tensorhold.Client(f"http://127.0.0.1:{silent.getsockname()[1]}"), time.monotonic()
+        client = tensorhold.Client(f"{Server.transport}://127.0.0.1:{silent.getsockname()[1]}")
+        start = time.monotonic()
         with pytest.raises(tensorhold.DeadlineError, match="no progress on open"):
             client.load("x", timeout=0.4)
     assert time.monotonic() - start >= 0.4

@@ -103,7 +103,7 @@ def test_listings_follow_pages(client, name, monkeypatch):
 
 
 def test_the_modules_functions_follow_the_environment(server, name, monkeypatch):
-    monkeypatch.setenv("TENSORHOLD_URL", f"{server.url}/")
+    monkeypatch.setenv("TENSORHOLD_URL", f"{server.urls[server.transport]}/")
     monkeypatch.setenv("TENSORHOLD_TOKEN", f"{server.token}\r\n")
     assert tensorhold.save({"a": 1}, f"th://{name}", step=3).version == 1
     assert tensorhold.load(f"th://{name}", step=3) == {"a": 1}
