@@ -1,4 +1,4 @@
-"""The Python client over gRPC, where that differs from HTTP. `--transport=grpc` runs the other files on it."""
+"""The Python client over gRPC, where that differs from HTTP. `--transport=grpc` runs the rest on it."""
 
 import contextlib
 import pickle
@@ -43,9 +43,12 @@ def test_fields_in_any_order_are_understood():
 
 
 def test_errors_are_the_same_and_a_long_one_is_cut(server, client, name):
-    with server.client("http") as other:
-        errors = [pytest.raises(tensorhold.NotFoundError, it.load, f"{name}/x").value for it in (client, other)]
-    assert repr(errors[0]) == repr(errors[1])
+    errors = set()
+    for transport in ("http", "grpc"):
+        with server.client(transport) as each, pytest.raises(tensorhold.NotFoundError) as raised:
+            each.load("never/saved")
+        errors.add(repr(raised.value))
+    assert len(errors) == 1
     with pytest.raises(tensorhold.InvalidDataError, match=r"^'%?é.*\.\.\.$"):
         client._service().call("place", Ref(name), "é%" * 20_000)
     with pytest.raises(tensorhold.DeniedError, match="the token is wrong"):

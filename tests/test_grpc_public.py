@@ -62,13 +62,21 @@ def test_stubs_alone_store_a_tensor_that_paddle_reads(store, pb, generated, serv
     array = np.random.default_rng(0).random((1280, 1024), np.float32)  # one message of 5 MiB
     file = dense_header(generated, "FP32", *array.shape) + array.tobytes()
     header = pb.PutHeader(name=name, step=0, metrics={"loss": 2.5}, place="cpu")
-    parts = [pb.PutRequest(header=header), pb.PutRequest(data=file[:7]), pb.PutRequest(data=file[7:], commit=True)]
+    parts = [
+        pb.PutRequest(header=header),
+        pb.PutRequest(data=file[:7]),
+        pb.PutRequest(data=file[7:], commit=True),
+    ]
     version = store.Put(iter(parts)).version
     assert (version.version, version.HasField("step"), version.place) == (1, True, "cpu")
     assert dict(version.metrics) == {"loss": 2.5}
 
     first, *rest = store.Get(pb.GetRequest(name=name, step=0))
-    assert (first.header.size, first.header.format, first.header.shape.dims) == (len(file), "dense", [1280, 1024])
+    assert (first.header.size, first.header.format, first.header.shape.dims) == (
+        len(file),
+        "dense",
+        [1280, 1024],
+    )
     (path := tmp_path / "w.pdtensor").write_bytes(b"".join(part.data for part in rest))
     assert path.read_bytes() == file == server.curl(f"/v1/data/{name}").stdout
     assert np.array_equal(np.array(paddle.load(str(path))), array)
@@ -133,7 +141,9 @@ def test_100_000_tensors_meet_no_limit(store, pb, server, name):
 def test_a_tensor_of_over_2_gib_meets_no_limit(store, pb, server, name):
     rows, row = 2049, np.random.default_rng(0).bytes(1 << 20)
     header = {"name": name, "dtype": "uint8", "shape": {"dims": [rows, len(row)]}, "format": "raw"}
-    store.Put(iter([pb.PutRequest(header=header), *[pb.PutRequest(data=row)] * rows, pb.PutRequest(commit=True)]))
+    store.Put(
+        iter([pb.PutRequest(header=header), *[pb.PutRequest(data=row)] * rows, pb.PutRequest(commit=True)])
+    )
     with server.client("grpc") as client:
         loaded = client.load(name)
         client.delete(name, all=True)

@@ -69,7 +69,10 @@ def test_a_port_in_use_is_one_line(server, tmp_path, transport):
     ports = (server.port, 0) if transport == "http" else (0, server.grpc_port)
     refused = serve("--data", tmp_path, "--http-port", ports[0], "--grpc-port", ports[1])
     assert refused.returncode == 1
-    assert refused.stderr == f"tensorhold: cannot listen on 127.0.0.1 port {max(ports)}: Address already in use\n"
+    assert (
+        refused.stderr
+        == f"tensorhold: cannot listen on 127.0.0.1 port {max(ports)}: Address already in use\n"
+    )
 
 
 def test_a_damaged_catalog_is_one_line(tmp_path):

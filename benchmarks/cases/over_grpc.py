@@ -64,7 +64,9 @@ def run(bench: Bench) -> report.Outcome:
     return report.Outcome(
         report.figure_table(TITLE, medians, report.rate(steps.size)),
         [
-            either(judge.against(SAVE, 0.8, BARE, "grpcio"), judge.against(SAVE, 0.8, limits.DISK, "the disk")),
+            either(
+                judge.against(SAVE, 0.8, BARE, "grpcio"), judge.against(SAVE, 0.8, limits.DISK, "the disk")
+            ),
             judge.against(INTO, 0.8, BARE, "grpcio"),
         ],
     )
