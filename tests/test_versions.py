@@ -103,7 +103,7 @@ def test_listings_follow_pages(client, name, monkeypatch):
 
 
 def test_the_modules_functions_follow_the_environment(server, name, monkeypatch):
-    monkeypatch.setenv("TENSORHOLD_URL", f"{server.url}/")
+    monkeypatch.setenv("TENSORHOLD_URL", f"{server.urls[server.transport]}/")
     monkeypatch.setenv("TENSORHOLD_TOKEN", f"{server.token}\r\n")
     assert tensorhold.save({"a": 1}, f"th://{name}", step=3).version == 1
     assert tensorhold.load(f"th://{name}", step=3) == {"a": 1}
@@ -149,7 +149,9 @@ def test_threads_share_a_client_and_readers_see_whole_versions(client, name):
         assert sorted(pool.map(save_and_load, range(32))) == list(range(1, 33))
 
 
-def test_a_forked_child_and_its_parent_use_the_client_at_once(client, name):
+def test_a_forked_child_and_its_parent_use_the_client_at_once(server, name):
+    client = server.client("http")
+
     def work(label):
         for seed in range(8):
             state = [label, noise(70 if seed == 0 else 0.01, seed), torch.arange(6).reshape(2, 3).T]

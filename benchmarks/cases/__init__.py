@@ -11,6 +11,7 @@ from benchmarks.cases import (
     large,
     many,
     memory,
+    over_grpc,
     placed,
     ranks,
     small,
@@ -31,6 +32,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "gpu": gpu.run,
     "small": small.run,
     "curl": curl.run,
+    "grpc": over_grpc.run,
     "files": files.run,
     "streaming": streaming.run,
     "memory": memory.run,
@@ -38,4 +40,4 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu")]
-CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host"}
+CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host", "grpc"}
