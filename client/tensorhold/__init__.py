@@ -1,96 +1,25 @@
-"""Tensorhold: an exact, durable and fast store for tensors and checkpoints."""
+"""Tensorhold: an exact, durable and fast store for tensors and checkpoints.
+
+The names are those of `public.py`. It is imported at the first use of one, so that the command line can
+print its help without waiting for NumPy.
+"""
 
 import importlib
-from types import ModuleType
+import importlib.util
+from typing import TYPE_CHECKING
 
-from tensorhold import lod
-from tensorhold.api import (
-    async_save,
-    load,
-    load_dense_tensor,
-    load_dense_tensor_from_memory,
-    resume,
-    save,
-    save_dense_tensor,
-    save_dense_tensor_to_memory,
-)
-from tensorhold.client import Client, Loaded
-from tensorhold.formats.dtype_pairs import to_complex_dtype, to_real_dtype
-from tensorhold.formats.var_desc import VarDesc, VarKindError, VarType, load_var_descs
-from tensorhold.model.errors import (
-    ConflictError,
-    CorruptError,
-    DeadlineError,
-    DeniedError,
-    Error,
-    InvalidDataError,
-    MissedEventsError,
-    NoSpaceError,
-    NotFoundError,
-    NoVersionError,
-    UnavailableError,
-    UnhealthyError,
-    UnsupportedError,
-)
-from tensorhold.model.places import DeviceUse
-from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard, Shards
-from tensorhold.model.versions import Info, Keep, TensorInfo, Version
-from tensorhold.model.watching import Event, Hold
-from tensorhold.printing import set_printoptions, to_dense_string, to_print_var_string, to_string
-from tensorhold.transfer.background import wait
+if TYPE_CHECKING:
+    from tensorhold import dcp as dcp
+    from tensorhold.public import *  # noqa: F403
+else:
 
-__all__ = [
-    "Client",
-    "ConflictError",
-    "CorruptError",
-    "DeadlineError",
-    "DeniedError",
-    "DenseTensor",
-    "DeviceUse",
-    "Error",
-    "Event",
-    "Hold",
-    "Info",
-    "InvalidDataError",
-    "Keep",
-    "Loaded",
-    "MissedEventsError",
-    "NoSpaceError",
-    "NoVersionError",
-    "NotFoundError",
-    "SelectedRows",
-    "Shard",
-    "Shards",
-    "TensorInfo",
-    "UnavailableError",
-    "UnhealthyError",
-    "UnsupportedError",
-    "VarDesc",
-    "VarKindError",
-    "VarType",
-    "Version",
-    "async_save",
-    "load",
-    "load_dense_tensor",
-    "load_dense_tensor_from_memory",
-    "load_var_descs",
-    "lod",
-    "resume",
-    "save",
-    "save_dense_tensor",
-    "save_dense_tensor_to_memory",
-    "set_printoptions",
-    "to_complex_dtype",
-    "to_dense_string",
-    "to_print_var_string",
-    "to_real_dtype",
-    "to_string",
-    "wait",
-]
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and name != "__pycache__" and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        public = importlib.import_module(f"{__name__}.public")
+        if name not in ("__all__", *public.__all__):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(public, name))
 
-
-def __getattr__(name: str) -> ModuleType:
-    """`tensorhold.dcp` imports torch, so it waits until it is asked for."""
-    if name != "dcp":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.dcp")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__getattr__("__all__")})

@@ -1,12 +1,42 @@
-"""The `tensorhold` command. The server's commands join it by entry point."""
+"""The `tensorhold` command. The server's commands join it by entry point.
 
-import sys
+To add a command, write a function whose docstring ends in `Examples:`, and list it in `_COMMANDS`, or in its
+group. Help must not wait for NumPy, so a command imports the client inside its function.
+"""
+
+import inspect
+import os
+import textwrap
+from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points, version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tensorhold.model.errors import Error
+from tensorhold.cli import copy, failures, files, keep, ls, place, rm, show, token, watch
+from tensorhold.cli.options import Url
+
+_COMMANDS: list[Callable[..., None]] = [
+    files.push,
+    files.pull,
+    files.convert,
+    ls.ls,
+    show.show,
+    rm.rm,
+    keep.keep,
+    watch.watch,
+    place.place,
+    place.devices,
+    copy.copy,
+]
+_GROUPS = [token]
+"""Modules with `COMMANDS`. The module's name and docstring are the group's."""
+_SERVER_EXAMPLES = {
+    "serve": "tensorhold serve --data /srv/tensorhold",
+    "fsck": "tensorhold fsck --data /srv/tensorhold",
+}
+# Plain help takes no text for markup, and spares the import of Rich, which would double its time.
+_STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 
 
 def _print_version(asked: bool) -> None:
@@ -16,16 +46,42 @@ def _print_version(asked: bool) -> None:
 
 
 def _root(
+    url: Url = None,
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """An exact, durable and fast store for tensors and checkpoints."""
+    """An exact, durable and fast store for tensors and checkpoints.
+
+    Examples:
+        tensorhold serve
+        tensorhold push model.safetensors demo/model
+        tensorhold show demo/model
+        tensorhold pull demo/model model.pdparams
+    """
+    if url:
+        os.environ["TENSORHOLD_URL"] = url
 
 
-def main() -> None:
-    app = typer.Typer(callback=_root, no_args_is_help=True, pretty_exceptions_enable=False)
-    for command in entry_points(group="tensorhold.commands"):
-        app.command(command.name)(command.load())
-    try:
-        app()
-    except Error as error:
-        sys.exit(f"tensorhold: {error}")
+def _help(documented: object, examples: str = "") -> dict[str, Any]:
+    text, _, found = (inspect.getdoc(documented) or "").partition("Examples:\n")
+    lines = textwrap.indent(textwrap.dedent(found or examples), "  ")
+    return {"help": text, "epilog": f"\b\nExamples:\n{lines}"}  # \b keeps the lines as they are
+
+
+def application() -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    app = typer.Typer(callback=_root, context_settings=settings, **_help(_root), **_STYLE)
+    for command in _COMMANDS:
+        app.command(**_help(command))(failures.tidy_on_signals(command))
+    for entry in entry_points(group="tensorhold.commands"):
+        command = entry.load()
+        app.command(entry.name, **_help(command, _SERVER_EXAMPLES.get(entry.name, "")))(command)
+    for module in _GROUPS:
+        app.add_typer(group := typer.Typer(**_help(module), **_STYLE), name=module.__name__.rpartition(".")[2])
+        for command in module.COMMANDS:
+            group.command(**_help(command))(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with failures.reported():
+        application()(arguments, prog_name="tensorhold")

@@ -19,12 +19,13 @@ from tensorhold.model.errors import InvalidDataError, NoVersionError
 from tensorhold.model.keys import Selection
 from tensorhold.model.limits import MAX_PAGE
 from tensorhold.model.per_rank import PerRank, RankChoices, foreign_keys, tree_of_rank
-from tensorhold.model.service import Opened
+from tensorhold.model.service import Opened, all_versions
 from tensorhold.model.versions import Draft, Info, Keep, Ref, Version, faults_of
 from tensorhold.transfer import background
 from tensorhold.transfer.download import StoredSource
 from tensorhold.transfer.into import Settle
 from tensorhold.transfer.loading import deliver
+from tensorhold.transfer.progress import showing
 from tensorhold.transfer.reading import read_version
 from tensorhold.transfer.restore import LoadOptions
 from tensorhold.transfer.saving import Save
@@ -68,6 +69,7 @@ class Client(RetentionCalls, PlacementCalls):
         world_size: int | None = None,
         allow_pickle: bool = False,
         timeout: float | None = None,
+        progress: bool = False,
         **paddle_options: Any,
     ) -> Version:
         """Store a tensor, or a tree of tensors and plain values, as the next version of a name.
@@ -83,6 +85,7 @@ class Client(RetentionCalls, PlacementCalls):
             distributed: Save as one of the job's ranks, all of which make this call, and get one version.
             rank: With `world_size`, the same without a framework or a launcher to ask.
             allow_pickle: Pickle whatever is not plain data, rather than refuse it.
+            progress: Show a bar on standard error, if that is a terminal.
             paddle_options: Those of `paddle.save`. They choose a file's format, so here they change nothing.
         """
         save = self.start_save(
@@ -101,7 +104,8 @@ class Client(RetentionCalls, PlacementCalls):
         with save.preparing():
             background.wait_before(save)
             source = live_source(state, allow_pickle=allow_pickle, partial=save.is_shared)
-        return save.commit(source)
+        with showing(progress) as bar:
+            return save.commit(source, bar)
 
     def async_save(
         self, state: Any, name: str, *, allow_pickle: bool = False, **options: Any
@@ -166,6 +170,7 @@ class Client(RetentionCalls, PlacementCalls):
         per_rank: PerRank = None,
         allow_pickle: bool = False,
         timeout: float | None = None,
+        progress: bool = False,
         **paddle_options: Any,
     ) -> Any:
         """Give back what was saved: the latest version, or the one with this `version` or `step`.
@@ -185,6 +190,7 @@ class Client(RetentionCalls, PlacementCalls):
             rank: With `world_size`, the same without a framework or a launcher to ask.
             per_rank: For values that differed among another number of ranks: keys to "first" or "skip".
             allow_pickle: Unpickle what was saved with `allow_pickle`, which can run any code.
+            progress: Show a bar on standard error, if that is a terminal.
             paddle_options: Those of `paddle.load`, of which `return_numpy` and `keep_name_table` count here.
         """
         paddle = PaddleLoad.of(paddle_options, "load")
@@ -212,7 +218,7 @@ class Client(RetentionCalls, PlacementCalls):
                     )
                 if paddle.keep_name_table and into is None:
                     add_name_table(source)
-                return opened, deliver(source, options, into, strict, settle)
+                return opened, deliver(source, options, into, strict, settle, progress)
 
         ref = Ref(bare_name(name), version, step, healthy=bool(healthy))
         background.wait_for_own(ref.name)
@@ -240,6 +246,10 @@ class Client(RetentionCalls, PlacementCalls):
         service = self._service(timeout)
         return self._source(service, service.open(ref, True))
 
+    def service(self) -> RemoteService:
+        """The server's own calls, with retries, for tools that need more than this class offers."""
+        return self._service()
+
     def _source(self, service: RemoteService, opened: Opened) -> StoredSource:
         near = nearest(service, opened)
         return StoredSource(near, opened, self._connections, remote=near is service)
@@ -258,11 +268,7 @@ class Client(RetentionCalls, PlacementCalls):
 
     def versions(self, name: str) -> list[Version]:
         """The versions of a name, oldest first."""
-        bare = Ref(bare_name(name)).name
-        pages = [self._service().versions(bare, 0, MAX_PAGE)]
-        while (after := pages[-1].next) is not None:
-            pages.append(self._service().versions(bare, after, MAX_PAGE))
-        return [version for page in pages for version in page.versions]
+        return all_versions(self._service(), Ref(bare_name(name)).name)
 
     def delete(
         self, name: str, *, version: int | None = None, step: int | None = None, all: bool = False

@@ -22,6 +22,10 @@ def bare_name(name: str) -> str:
     return name.removeprefix(SCHEME) if isinstance(name, str) else name
 
 
+def server_url(url: str | None) -> str:
+    return (url or os.environ.get("TENSORHOLD_URL") or DEFAULT_URL).strip().rstrip("/")
+
+
 def checked_timeout(timeout: float | None) -> float | None:
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
         raise InvalidDataError(f"timeout is a number of seconds above 0 and up to a million, not {timeout!r}")
@@ -37,7 +41,7 @@ class BaseClient:
         timeout: float | None = None,
         connections: int | None = None,
     ) -> None:
-        url = url or os.environ.get("TENSORHOLD_URL") or DEFAULT_URL
+        url = server_url(url)
         token = token or os.environ.get("TENSORHOLD_TOKEN", "")
         self._pool = Pool(url.strip(), token.strip() or None)
         self._timeout = checked_timeout(timeout)

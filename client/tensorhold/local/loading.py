@@ -40,13 +40,14 @@ def load(
     into: Any = None,
     strict: bool = True,
     allow_pickle: bool = False,
+    progress: bool = False,
     **paddle_options: Any,
 ) -> Any:
     paddle = PaddleLoad.of(paddle_options, "a load from a file or buffer")
     framework = paddle.framework(framework)
     options = LoadOptions(Selection(keys, exclude), framework, dtype, allow_pickle, slice, sequences, device)
     with opened(place, files.Wishes(paddle, allow_pickle, framework)) as source:
-        outcome = deliver(source, options, into, strict)
+        outcome = deliver(source, options, into, strict, progress=progress)
     return outcome if into is None else LoadedFile(outcome)
 
 

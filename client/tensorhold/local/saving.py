@@ -2,11 +2,11 @@
 
 import functools
 import os
-from collections.abc import Iterable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import IO, Any
 
 from tensorhold import frameworks
-from tensorhold.formats import dense, npy, npz, safetensors
+from tensorhold.formats import dense, json_arrays, npy, npz, raw, safetensors, tree_text
 from tensorhold.formats.paddle_options import PaddleSave
 from tensorhold.formats.pickles import writer
 from tensorhold.frameworks.live import live_source
@@ -16,10 +16,10 @@ from tensorhold.local.errors import UnfitError
 from tensorhold.local.places import Place, writing
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
 from tensorhold.model.source import Source
-from tensorhold.model.streams import Chunk
+from tensorhold.transfer.progress import showing
 
 FORMATS = ("pickle", "dense", "safetensors", "npy", "npz", "torch")
-_EXPORTS = {"dense": dense.export, "safetensors": safetensors.export, "npy": npy.export}
+_EXPORTS = {"dense": dense.export, "safetensors": safetensors.export, "npy": npy.export, "raw": raw.export, "json": json_arrays.export, "text": tree_text.export}
 _SUFFIXES = {".safetensors": "safetensors", ".npy": "npy", ".npz": "npz", ".pt": "torch", ".pth": "torch"}
 
 
@@ -30,6 +30,7 @@ def save(
     format: str | None = None,
     lossy: bool = False,
     allow_pickle: bool = False,
+    progress: bool = False,
     **paddle_options: Any,
 ) -> None:
     paddle = PaddleSave.of(paddle_options, "a save to a file or buffer")
@@ -40,22 +41,41 @@ def save(
         source = live_source(state, allow_pickle=allow_pickle, objects=False)
         if paddle.use_binary_format and type(source.tree) is not int:
             raise UnsupportedError(f"use_binary_format=True is for one tensor, not a {type(state).__name__}")
-        format = format or _format_by_suffix(place, source)
-        if format == "torch":
-            with writing(place) as file:
-                torch_files.write(state, source, file, lossy=lossy, allow_pickle=allow_pickle)
-        elif format == "npz":
-            with writing(place) as file:
-                npz.write(source, file, lossy)
-        elif format == "pickle":
-            revive = functools.partial(revive_object, allow_pickle=allow_pickle)
-            _write(
-                place, writer.write(source, revive, paddle.protocol, lossy=lossy, allow_pickle=allow_pickle)
+        format = format or format_by_suffix(place, source) or "pickle"
+        with showing(progress) as bar:
+            write(
+                bar.reading(source, "Writing"), writing(place), format,
+                lossy=lossy, allow_pickle=allow_pickle, protocol=paddle.protocol, state=state,
             )
-        else:
-            _write(place, _EXPORTS[format](source, lossy).chunks())
     except UnsupportedError as error:
         raise UnfitError(str(error)) from None
+
+
+def write(
+    source: Source,
+    output: AbstractContextManager[IO[bytes]],
+    format: str,
+    *,
+    lossy: bool,
+    allow_pickle: bool,
+    protocol: int = 4,
+    state: object = None,
+) -> None:
+    """`state` is the live state that the source describes, if there is any."""
+    if format == "torch":
+        with output as file:
+            torch_files.write(state, source, file, lossy=lossy, allow_pickle=allow_pickle)
+    elif format == "npz":
+        with output as file:
+            npz.write(source, file, lossy)
+    else:
+        if format == "pickle":
+            revive = functools.partial(revive_object, allow_pickle=allow_pickle)
+            chunks = writer.write(source, revive, protocol, lossy=lossy, allow_pickle=allow_pickle)
+        else:
+            chunks = _EXPORTS[format](source, lossy).chunks()
+        with output as file:
+            file.writelines(chunks)
 
 
 def _asked_format(format: str | None, paddle: PaddleSave) -> str | None:
@@ -69,14 +89,9 @@ def _asked_format(format: str | None, paddle: PaddleSave) -> str | None:
     return format or flagged
 
 
-def _format_by_suffix(place: Place, source: Source) -> str:
+def format_by_suffix(place: Place, source: Source) -> str | None:
     suffix = os.path.splitext(place)[1].lower() if isinstance(place, str) else ""
     if suffix == ".bin":  # which names no framework, and Paddle must read what its users save
         from_paddle = not source.tensors or any(spec.framework == "paddle" for spec in source.tensors)
         return "torch" if frameworks.installed("torch") and not from_paddle else "pickle"
-    return _SUFFIXES.get(suffix, "pickle")
-
-
-def _write(place: Place, chunks: Iterable[Chunk]) -> None:
-    with writing(place) as file:
-        file.writelines(chunks)
+    return _SUFFIXES.get(suffix)

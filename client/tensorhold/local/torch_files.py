@@ -62,9 +62,9 @@ def _holds(spec: TensorSpec) -> bool:
 
 
 def write(state: object, source: Source, file: IO[bytes], *, lossy: bool, allow_pickle: bool) -> None:
-    """`source` describes `state`. `file` must be readable."""
+    """`source` describes `state`, which is made of it if it is None. `file` must be readable."""
     torch = _torch()
-    if not all(spec.framework == "torch" and spec.is_bare for spec in source.tensors):
+    if state is None or not all(spec.framework == "torch" and spec.is_bare for spec in source.tensors):
         source = fitted(source, "a torch file", _holds, lossy, lod=False)
         state = restore(source, LoadOptions(framework="torch", allow_pickle=allow_pickle))
     alone = file if file.readable() and not file.tell() else io.BytesIO()

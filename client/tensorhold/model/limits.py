@@ -13,6 +13,9 @@ SMALL_BYTES = MIB
 CROP_BYTES = 4 * MIB
 """The most that a store cuts out for a reader in one call."""
 
+STEPLESS_KEPT = 3
+"""How many of a name's versions without a step stay."""
+
 MAX_NAME_BYTES = 512
 MAX_RANK = 64
 MAX_NESTING = 100

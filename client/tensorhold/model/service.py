@@ -9,6 +9,7 @@ import msgspec
 from tensorhold.model.boxes import Box
 from tensorhold.model.checksums import unseal
 from tensorhold.model.errors import ConflictError, some
+from tensorhold.model.limits import MAX_PAGE
 from tensorhold.model.manifest import Layout, Manifest, PackIndex
 from tensorhold.model.places import DeviceList, Sharing
 from tensorhold.model.streams import Chunk, Reader
@@ -184,6 +185,13 @@ def open_found(service: Service, search: Search, to_read: bool) -> Opened:
     assert search.found
     opened = service.open(Ref(search.found.name, id=search.found.id), to_read)
     return msgspec.structs.replace(opened, skipped=search.skipped)
+
+
+def all_versions(service: Service, name: str) -> list[Version]:
+    pages = [service.versions(name, 0, MAX_PAGE)]
+    while (after := pages[-1].next) is not None:
+        pages.append(service.versions(name, after, MAX_PAGE))
+    return [version for page in pages for version in page.versions]
 
 
 def place_version(service: Service, ref: Ref, place: str) -> Version:

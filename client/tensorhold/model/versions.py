@@ -15,6 +15,7 @@ from tensorhold.model.limits import MAX_INTEGER, MAX_METRICS_BYTES, check_limit
 from tensorhold.model.manifest import Manifest
 from tensorhold.model.names import check_name
 from tensorhold.model.places import CPU, DISK, LOST, parse_place
+from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.walk import tensor_keys
 
 Metrics = dict[str, int | float]
@@ -201,6 +202,10 @@ class TensorInfo(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     height: int | None = None
     """Set for `SelectedRows`."""
 
+    @classmethod
+    def of(cls, key: str, spec: TensorSpec) -> "TensorInfo":
+        return cls(key, spec.dtype, spec.shape, spec.lod or (), spec.nbytes, spec.height)
+
 
 class Info(Version, frozen=True, kw_only=True):
     """A version with the description of each of its tensors."""
@@ -209,9 +214,5 @@ class Info(Version, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, version: Version, manifest: Manifest) -> "Info":
-        keyed = ((key, manifest.tensors[tensor]) for key, tensor in tensor_keys(manifest.tree))
-        tensors = [
-            TensorInfo(key, spec.dtype, spec.shape, spec.lod or (), spec.nbytes, spec.height)
-            for key, spec in keyed
-        ]
+        tensors = [TensorInfo.of(key, manifest.tensors[at]) for key, at in tensor_keys(manifest.tree)]
         return cls(**msgspec.structs.asdict(version), tensors=tensors)

@@ -49,7 +49,7 @@ class StoredSource(Source):
         """A `remote` service is asked to cut out the boxes whose blocks would be mostly waste."""
         self.manifest = opened.manifest()
         super().__init__(self.manifest.tree, self.manifest.tensors, self.manifest.tensor_names)
-        self.version = opened.version
+        self.version, self.skipped = opened.version, opened.skipped
         self._service = service
         self._packs_at_hand = opened.packs
         self._workers = workers

@@ -10,6 +10,7 @@ from tensorhold.model.versions import Draft, Version
 from tensorhold.transfer.history import history_of
 from tensorhold.transfer.meeting import Meeting
 from tensorhold.transfer.packs import cut, plan_packs
+from tensorhold.transfer.progress import NO_BAR, Bar
 from tensorhold.transfer.snapshot import Snapshot
 from tensorhold.transfer.upload import Attempt, hash_pieces, manifest_of, upload
 
@@ -40,16 +41,16 @@ class Save:
         """A failure in here fails the other ranks too, who would otherwise wait for this one."""
         return self._meeting.failing_for_all() if self._meeting else contextlib.nullcontext()
 
-    def commit(self, source: Source) -> Version:
+    def commit(self, source: Source, bar: Bar = NO_BAR) -> Version:
         """Returns once the version is durable, which is when every rank has done its part."""
         if (meeting := self._meeting) is None:
-            return upload(source, self._service, self.draft, self._workers)
+            return upload(source, bar.sending(self._service, source), self.draft, self._workers)
         if source.on_device:
             # Every checksum is needed before any byte is sent, and the bytes should cross the bus once.
             with self.preparing():
                 snapshot = Snapshot(source)
             try:
-                return self.commit(snapshot.source())
+                return self.commit(snapshot.source(), bar)
             finally:
                 snapshot.release()
         with self.preparing():
@@ -63,7 +64,8 @@ class Save:
             plans = [
                 plan for group in task.groups for plan in plan_packs(source, [pieces[at] for at in group])
             ]
-            packs = Attempt(source, manifest, self._service, task.upload).put_all(plans, self._workers)
+            service = bar.sending(self._service, sum(plan.layout.size for plan in plans))
+            packs = Attempt(source, manifest, service, task.upload).put_all(plans, self._workers)
             return meeting.deliver([pack.index for pack in packs], Version)
 
         return meeting.attend(take_part)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import msgspec
 
+from tensorhold.model.limits import STEPLESS_KEPT
 from tensorhold.model.versions import Keep, Metrics
 from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Entry
 
-STEPLESS_KEPT = 3
 MEMORY_ONLY_KEPT = 2
 _decode_metrics = msgspec.msgpack.Decoder(Metrics).decode
 
