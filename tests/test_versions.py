@@ -178,7 +178,9 @@ def test_an_exit_handler_can_save(server, client, name):
 
 
 def test_the_client_imports_no_framework_and_no_server(server):
-    script = "import sys, tensorhold; tensorhold.Client; print(*{name.partition('.')[0] for name in sys.modules})"
+    script = (
+        "import sys, tensorhold; tensorhold.Client; print(*{name.partition('.')[0] for name in sys.modules})"
+    )
     imported = set(server.python(script).communicate()[0].split())
     assert not imported & {
         "torch",

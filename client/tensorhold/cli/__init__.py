@@ -36,7 +36,11 @@ _SERVER_EXAMPLES = {
     "fsck": "tensorhold fsck --data /srv/tensorhold",
 }
 # Plain help takes no text for markup, and spares the import of Rich, which would double its time.
-_STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
+_STYLE: dict[str, Any] = {
+    "no_args_is_help": True,
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -76,7 +80,9 @@ def application() -> typer.Typer:
         command = entry.load()
         app.command(entry.name, **_help(command, _SERVER_EXAMPLES.get(entry.name, "")))(command)
     for module in _GROUPS:
-        app.add_typer(group := typer.Typer(**_help(module), **_STYLE), name=module.__name__.rpartition(".")[2])
+        app.add_typer(
+            group := typer.Typer(**_help(module), **_STYLE), name=module.__name__.rpartition(".")[2]
+        )
         for command in module.COMMANDS:
             group.command(**_help(command))(command)
     return app

@@ -33,7 +33,9 @@ Format = Annotated[
 ]
 Key = Annotated[str | None, valued("--key", "KEY", "Write this tensor or subtree as the whole file.", "-k")]
 Only = Annotated[list[str] | None, valued("--only", "GLOB", "Keep only these keys. It can be repeated.")]
-Exclude = Annotated[list[str] | None, valued("--exclude", "GLOB", "Leave these keys out. It can be repeated.")]
+Exclude = Annotated[
+    list[str] | None, valued("--exclude", "GLOB", "Leave these keys out. It can be repeated.")
+]
 Cast = Annotated[str | None, valued("--dtype", "DTYPE", "Cast the floats to this float dtype.")]
 Lossy = Annotated[bool, flag("--lossy", "Go without what the format cannot hold.")]
 
@@ -60,7 +62,9 @@ def push(
     place: Annotated[str | None, valued("--place", "PLACE", "Also keep it in cpu, cuda:N or auto.")] = None,
     memory_only: Annotated[bool, flag("--memory-only", "Not durable: lost when the server stops.")] = False,
     dtype: Annotated[str | None, valued("--dtype", "DTYPE", "The dtype of raw bytes or JSON.")] = None,
-    shape: Annotated[str | None, valued("--shape", "2,3", "Take the file as raw bytes of this shape.")] = None,
+    shape: Annotated[
+        str | None, valued("--shape", "2,3", "Take the file as raw bytes of this shape.")
+    ] = None,
     allow_pickle: AllowPickle = False,
     quiet: Quiet = False,
     json: Json = False,

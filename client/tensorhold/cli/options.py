@@ -59,7 +59,9 @@ def valued(name: str, metavar: str, text: str, *short: str, **more: Any) -> Any:
 
 
 Name = Annotated[str, name_argument("A name such as llama/run7, with or without th://.")]
-Url = Annotated[str | None, valued("--url", "URL", "The server. By default TENSORHOLD_URL, or the local one.")]
+Url = Annotated[
+    str | None, valued("--url", "URL", "The server. By default TENSORHOLD_URL, or the local one.")
+]
 Json = Annotated[bool, flag("--json", "Print JSON.")]
 Number = Annotated[int | None, valued("--version", "N", "This version rather than the latest.", "-v")]
 Step = Annotated[int | None, valued("--step", "N", "The last version with this step.", "-s")]

@@ -59,11 +59,15 @@ def when(version: "Version") -> str:
 
 
 def metrics(version: "Version") -> str:
-    return " ".join(f"{name}={value:{'d' if type(value) is int else '.6g'}}" for name, value in version.metrics.items())
+    return " ".join(
+        f"{name}={value:{'d' if type(value) is int else '.6g'}}" for name, value in version.metrics.items()
+    )
 
 
 def title(version: "Version") -> str:
-    return f"{version.name} version {version.version}" + f" (step {version.step})" * (version.step is not None)
+    return f"{version.name} version {version.version}" + f" (step {version.step})" * (
+        version.step is not None
+    )
 
 
 def summary(version: "Version") -> str:

@@ -67,7 +67,9 @@ def _below(client: "Client", prefix: str) -> list[list["Version"]]:
     return found
 
 
-def _chosen(client: "Client", versions: list["Version"], numbers: list[int], steps: list[int]) -> list["Version"]:
+def _chosen(
+    client: "Client", versions: list["Version"], numbers: list[int], steps: list[int]
+) -> list["Version"]:
     """What is asked for and absent raises, in the server's words."""
     name = versions[0].name
     for number in set(numbers) - {it.version for it in versions}:

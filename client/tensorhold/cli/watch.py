@@ -41,4 +41,6 @@ def watch(
             if json:
                 output.say_json(event, one_line=True)
             else:
-                output.say(f"{output.when(event)}  {output.summary(event)}{' (since deleted)' * event.deleted}")
+                output.say(
+                    f"{output.when(event)}  {output.summary(event)}{' (since deleted)' * event.deleted}"
+                )

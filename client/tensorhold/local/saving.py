@@ -19,7 +19,14 @@ from tensorhold.model.source import Source
 from tensorhold.transfer.progress import showing
 
 FORMATS = ("pickle", "dense", "safetensors", "npy", "npz", "torch")
-_EXPORTS = {"dense": dense.export, "safetensors": safetensors.export, "npy": npy.export, "raw": raw.export, "json": json_arrays.export, "text": tree_text.export}
+_EXPORTS = {
+    "dense": dense.export,
+    "safetensors": safetensors.export,
+    "npy": npy.export,
+    "raw": raw.export,
+    "json": json_arrays.export,
+    "text": tree_text.export,
+}
 _SUFFIXES = {".safetensors": "safetensors", ".npy": "npy", ".npz": "npz", ".pt": "torch", ".pth": "torch"}
 
 
@@ -44,8 +51,13 @@ def save(
         format = format or format_by_suffix(place, source) or "pickle"
         with showing(progress) as bar:
             write(
-                bar.reading(source, "Writing"), writing(place), format,
-                lossy=lossy, allow_pickle=allow_pickle, protocol=paddle.protocol, state=state,
+                bar.reading(source, "Writing"),
+                writing(place),
+                format,
+                lossy=lossy,
+                allow_pickle=allow_pickle,
+                protocol=paddle.protocol,
+                state=state,
             )
     except UnsupportedError as error:
         raise UnfitError(str(error)) from None

@@ -89,7 +89,9 @@ def _surely_kept(history: list[Version], rule: Keep | None) -> set[str]:
     steps = list(dict.fromkeys(it.step for it in reversed(history) if it.step is not None))
     last = set(steps[: rule.last or 0] if rule else steps)
     every = rule.every if rule else None
-    stepped = [it for it in history if it.step in last or (every and it.step is not None and not it.step % every)]
+    stepped = [
+        it for it in history if it.step in last or (every and it.step is not None and not it.step % every)
+    ]
     return {it.id for it in stepless[-STEPLESS_KEPT:] + stepped}
 
 

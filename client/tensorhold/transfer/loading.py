@@ -12,7 +12,12 @@ from tensorhold.transfer.restore import LoadOptions, restore
 
 
 def deliver(
-    source: Source, options: LoadOptions, into: Any = None, strict: bool = True, settle: Settle | None = None, progress: bool = False
+    source: Source,
+    options: LoadOptions,
+    into: Any = None,
+    strict: bool = True,
+    settle: Settle | None = None,
+    progress: bool = False,
 ) -> Any:
     """Fresh state, or, having filled `into`, why each skipped key was skipped."""
     if into is not None and options.framework is not None:
