@@ -179,6 +179,7 @@ WITHOUT_FRAMEWORKS = """
 import sys
 sys.modules["paddle"] = sys.modules["torch"] = None
 import tensorhold
+tensorhold.load
 assert "tensorhold.formats.pickles" not in sys.modules
 state = tensorhold.load(sys.argv[1])
 assert state["h"].dtype.name == "bfloat16"

@@ -32,7 +32,7 @@ def _published(url: str | None) -> str:
     with connect(url) as client:
         client.service().names("", "", 1)  # which says so if there is no server, or no token for it
     address = urllib.parse.urlsplit(server_url(url))
-    with socket.create_connection((address.hostname, address.port or address.scheme), timeout=10) as link:  # type: ignore[arg-type]
+    with socket.create_connection((address.hostname, address.port or address.scheme), timeout=10) as link:
         if token := tokens.find(*link.getpeername()[:2]):
             return token
     raise DeniedError("this account has no token for that server; set TENSORHOLD_TOKEN")

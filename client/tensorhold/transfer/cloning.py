@@ -1,4 +1,4 @@
-"""One version from one store to another, pack by pack, so that its ranks' values and shards stay as they are."""
+"""One version from one store to another, pack by pack, which keeps its shards and ranks' values."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
 """A progress bar, and the wrappers that count for it. Where no bar is shown, nothing is wrapped."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -151,7 +152,7 @@ class _CountedPack:
 
 class _CountedService:
     def __init__(self, service: Service, progress: "Progress", label: str, total: int) -> None:
-        self._service, self._start = service, lambda: Stage(progress, label, total)
+        self._service, self._start = service, functools.partial(Stage, progress, label, total)
         self._started: Stage | None = None
         self._lock = threading.Lock()
 

@@ -13,7 +13,7 @@ from tensorhold_server.catalog.versions import Kind, Record
 from tensorhold_server.store.chores import chore
 from tensorhold_server.store.examination import Examination
 from tensorhold_server.store.parts import Parts
-from tensorhold_server.store.policy import STEPLESS_KEPT
+from tensorhold.model.limits import STEPLESS_KEPT
 
 _QUIET_SECONDS = 0.1
 """A transfer is over when nothing has moved for this long."""
