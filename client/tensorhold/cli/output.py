@@ -65,8 +65,9 @@ def metrics(version: "Version") -> str:
 
 
 def title(version: "Version") -> str:
-    step = "" if version.step is None else f" (step {version.step})"
-    return f"{version.name} version {version.version}{step}"
+    return f"{version.name} version {version.version}" + f" (step {version.step})" * (
+        version.step is not None
+    )
 
 
 def summary(version: "Version") -> str:
