@@ -9,6 +9,7 @@ import tensorhold
 from tests import gpus
 from tests.proxy import Proxy
 from tests.servers import Server
+from tests.terminals import cli  # noqa: F401
 
 gpus.prepare_environment()
 

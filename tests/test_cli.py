@@ -1,219 +1,191 @@
-"""The command line, against real servers. Only what needs a process or a terminal gets one."""
+"""The commands that list, show and manage, their help and their errors."""
 
-import contextlib
-import io
 import json
 import os
-import pty
+import re
+import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import typer.main
 
 import tensorhold
-from tensorhold import cli
-from tests.servers import COMMAND, Server
+from tensorhold.cli import application
+from tests.servers import COMMAND, eventually
+from tests.terminals import on_terminal
 
-STATE = {"w": np.arange(6, dtype="float32").reshape(2, 3), "b": np.arange(2)}
-
-
-@pytest.fixture
-def run(server, capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TENSORHOLD_URL", server.url)
-    monkeypatch.setenv("TENSORHOLD_TOKEN", server.token)
-
-    def command(*arguments, code=0):
-        with pytest.raises(SystemExit) as ended:
-            cli.main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert ended.value.code == code, err
-        return err if code else out
-
-    return command
+STATE = {"model": {"w": np.arange(6, dtype="float32").reshape(2, 3), "b": np.ones(500)}, "epoch": 3}
 
 
-@pytest.fixture(scope="module")
-def backup(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("backup"), token="another-token") as running:
-        yield running
+def rows(text):
+    return [re.split(r" {2,}", line.strip()) for line in text.splitlines()]
 
 
-@pytest.fixture
-def copy(run, backup, monkeypatch):
-    monkeypatch.setenv("TENSORHOLD_TO_TOKEN", backup.token)
-    return lambda *arguments, **options: run("copy", "--to", backup.url, *arguments, **options)
+def save_steps(client, name, *steps):
+    for step in steps:
+        client.save(STATE, name, step=step, metrics={"loss": 1 / step})
 
 
-def on_terminal(server, command, typed=b""):
-    near, far = pty.openpty()
-    environment = {**server.environment, "TERM": "xterm"}
-    with subprocess.Popen(command, env=environment, stdin=far, stdout=far, stderr=far) as process:
-        os.close(far)
-        os.write(near, typed)
-        shown = b""
-        with contextlib.suppress(OSError):
-            while data := os.read(near, 65536):
-                shown += data
-    os.close(near)
-    return process.returncode, shown.decode()
+def steps_of(client, name):
+    return [version.step for version in client.versions(name)]
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "npz", "pdparams", "pt", "json", "npy", "pdtensor"])
-def test_each_format_goes_out_and_in(run, client, name, suffix):
+def test_ls_lists_names_and_versions(cli, client, name):
+    save_steps(client, f"{name}/a", 1, 2)
+    client.save(1, f"{name}/b")
+    heads, first, second = rows(cli("ls", f"{name}/").out)
+    assert heads == ["NAME", "VERSIONS", "LATEST", "STEP", "SIZE", "SAVED"]
+    assert (first[:5], second[:4]) == ([f"{name}/a", "2", "2", "2", "4.0 kB"], [f"{name}/b", "1", "1", "0 B"])
+    assert [it["versions"] for it in cli("ls", f"th://{name}/", "--json").json] == [2, 1]
+    assert [row[-1] for row in rows(cli("ls", f"th://{name}/a").out)] == ["METRICS", "loss=1", "loss=0.5"]
+    assert [it["step"] for it in cli("ls", f"{name}/a", "--json").json] == [1, 2]
+    assert cli("ls", f"{name}/none", "--prefix", "--json").json == []
+
+
+def test_show_gives_the_tree_or_a_tensor_of_a_name_or_a_file(cli, client, name):
     client.save(STATE, name)
-    lone = suffix in ("npy", "pdtensor")
-    run("pull", f"th://{name}", f"file.{suffix}", *["--key", "w"] * lone)
-    run("push", f"file.{suffix}", name, "--step", 5, "--metric", "loss=2.5")
-    np.testing.assert_equal(client.load(name, step=5, framework="numpy"), STATE["w"] if lone else STATE)
-    assert json.loads(run("ls", name, "--json"))[1]["metrics"] == {"loss": 2.5}
+    tensorhold.save(STATE, "state.pdparams")
+    for where in (name, f"th://{name}", "state.pdparams"):
+        assert rows(cli("show", where).out.partition("\n\n")[2]) == [
+            ["KEY", "DTYPE", "SHAPE", "SIZE", "DETAIL"],
+            ["model/", "4.0 kB", "2 tensors"],
+            ["w", "float32", "[2, 3]", "24 B"],
+            ["b", "float64", "[500]", "4.0 kB"],
+            ["epoch", "= 3"],
+        ]
+        assert "float32" not in cli("show", where, "--depth", 1).out
+        assert "[[3., 4., 5.]]" in cli("show", where, "model/w", "--slice", "1:").out
+        found = cli("show", where, "--json").json
+        assert [(it["key"], it["shape"]) for it in found["tensors"]] == [("model/w", [2, 3]), ("model/b", [500])]
+        assert found["values"] == {"epoch": "3"}
+    assert "did you mean 'model/w'" in cli("show", name, "model/ww", code=3).err
+    assert "no file 'absent.safetensors', and nothing is stored" in cli("show", "absent.safetensors", code=3).err
+    os.mkdir("folder")
+    assert "write ./folder" in cli("show", "folder", code=3).err
 
 
-def test_standard_streams_and_raw_bytes(run, name, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"abcd")))
-    run("push", "-", name, "--dtype", "uint8", "--shape", "2,2")
-    assert run("pull", name, "-", "--format", "raw", "--slice", "1") == "cd"
+def test_names_and_keys_are_only_text(cli, client, name):
+    name += "/[bold]x"
+    client.save({"[red]\x1b[2J\n\x9b\u202e": np.ones(1), "note": "\x1b]0;title\x07"}, name)
+    assert name in cli("ls", name[:-1]).out
+    shown = cli("show", name).out
+    assert r"[red]\x1b[2J\n\x9b\u202e" in shown
+    others = cli("show", name, "--json").out + cli("show", name, "note").out
+    others += cli("pull", name, "x.npy", code=2).err + cli("show", "./\x1b[2J", code=3).err
+    assert (shown + others).replace("\n", "").isprintable()
 
 
-def test_a_refused_pull_leaves_the_old_file(run, client, name, tmp_path):
-    client.save({**STATE, "epoch": 3}, name)
-    (file := tmp_path / "old.npz").write_bytes(b"old")
-    assert "'epoch'. Choose another format, or pass --lossy" in run("pull", name, file, code=2)
-    assert (os.listdir(), file.read_bytes()) == (["old.npz"], b"old")
-    run("pull", name, file, "--lossy")
-    run("convert", file, "w.npy", "--key", "w", "--dtype", "float16")
-    np.testing.assert_array_equal(np.load("w.npy"), STATE["w"].astype("float16"), strict=True)
-    assert "float16" in run("show", "w.npy")
+def test_rm_deletes_only_what_it_is_sure_of(cli, client, name):
+    save_steps(client, name, 1, 2, 3, 4)
+    assert "pass --yes" in cli("rm", name, code=2).err
+    assert cli("rm", name, "--dry-run").out == f"Would delete 4 versions of {name} (1, 2, 3, 4)\n"
+    cli("rm", name, "--step", 1, "--step", 9, "--yes", code=3)
+    cli("rm", "", "--prefix", "--yes", code=2)
+    assert steps_of(client, name) == [1, 2, 3, 4]
+    assert cli("rm", name, "--step", 2).out == f"Deleted {name} version 2 (step 2)\n"
+    client.keep(name, tensorhold.Keep(last=5))
+    assert [it["version"] for it in cli("rm", f"th://{name}", "--yes", "--json").json] == [1, 3, 4]
+    assert (name in client.names(name), client.keep(name)) == (False, None)
 
 
-def test_keys_stay_text(run, client, name):
-    client.save({"\x1b[2J[red]": {"w": STATE["w"]}, "note": "\x9b"}, name)
-    shown = run("show", name)
-    assert "\\x1b[2J[red]/" in shown
-    assert "float32  [2, 3]  24 B" in shown
-    assert (shown + run("show", name, "--json")).replace("\n", "").isprintable()
-    assert "[3., 4., 5.]" in run("show", name, "\x1b[2J[red]/w")
+def test_rm_asks_on_a_terminal(server, client, name):
+    for below in "ab":
+        client.save(1, f"{name}/{below}")
+    for answer, expected, left in (("\n", 1, 2), ("y\n", 0, 0)):
+        code, shown = on_terminal([COMMAND, "rm", f"{name}/", "--prefix"], server.environment, answer)
+        assert "Delete these 2 versions for good? [y/N]" in shown
+        assert (code, len(client.names(f"{name}/"))) == (expected, left)
 
 
-def test_errors_are_one_line_with_a_code(run, client, monkeypatch):
-    client.save(1, "spelling/right")
-    assert "did you mean 'spelling/right'" in run("ls", "spelling/rihgt", code=3)
-    assert run("push", "absent", "x", code=3) == "tensorhold: No such file or directory: 'absent'\n"
-    monkeypatch.setenv("TENSORHOLD_TOKEN", "wrong")
-    assert "set TENSORHOLD_TOKEN" in run("ls", code=4)
-    assert run("token", "show") == "wrong\n"
+def test_keep_shows_sets_and_clears(cli, client, name):
+    save_steps(client, name, 1, 2, 3)
+    assert "no rule" in cli("keep", name).out
+    cli("keep", name, "--last", 1, "--best", "loss:max")
+    eventually(lambda: steps_of(client, name) == [1, 3])
+    assert cli("keep", name).out == f"{name} keeps --last 1 --best loss:max:1\n"
+    assert cli("keep", name, "--json").json == {"last": 1, "best": ["loss", "max", 1]}
+    for bad in (["--best", "loss"], ["--last", 0], ["--last", 1, "--clear"]):
+        cli("keep", name, *bad, code=2)
+    assert cli("keep", name, "--clear", "--json").json is client.keep(name) is None
+    cli("keep", f"{name}x", code=3)
 
 
-def test_rm_asks_first(run, server, client, name):
-    for step in range(4):
-        client.save(1, name, step=step, keep=tensorhold.Keep(last=9))
-    assert run("rm", name, "--step", 0) == f"Deleted {name} version 1 (step 0)\n"
-    assert run("rm", name, "--dry-run") == f"Would delete 3 versions of {name} (2, 3, 4)\n"
-    assert "--yes" in run("rm", name, code=2)
-    run("rm", name, "-v", 2, "-v", 9, "--yes", code=3)
-    assert on_terminal(server, [COMMAND, "rm", name], b"n\n")[0] == 1
-    assert len(client.versions(name)) == 3
-    run("rm", name, "--yes")
-    assert (name in client.names(), client.keep(name)) == (False, None)
+def test_place_and_devices(cli, client, name):
+    client.save(STATE, name)
+    assert cli("place", f"th://{name}", "cpu").out == f"{name} version 1 is on cpu\n"
+    assert cli("devices", "--json").json[0]["used"] >= 4024
+    assert rows(cli("devices").out)[1][0] == client.info(name).place == "cpu"
+    cli("place", name, "tape", code=2)
+    assert cli("place", name, "disk", "--json").json["place"] == "disk"
 
 
-def test_keep_place_and_watch(run, client, name):
-    client.save(STATE, name, step=1)
-    run("keep", name, "--last", 2, "--best", "loss:min")
-    assert client.keep(name) == tensorhold.Keep(last=2, best=("loss", "min", 1))
-    assert run("place", name, "cpu").endswith("is on cpu\n")
-    assert json.loads(run("devices", "--json"))[0]["versions"] >= 1
-    assert json.loads(run("watch", name, "--after", 0, "--count", 1, "--json"))["step"] == 1
-    run("rm", name)
+def test_watch_tells_old_and_new_commits(cli, server, client, name):
+    save_steps(client, f"{name}/a", 1, 2)
+    told = cli("watch", f"{name}/", "--after", 0, "--timeout", 0, "--json").out
+    assert [json.loads(line)["step"] for line in told.splitlines()] == [1, 2]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [COMMAND, "watch", f"{name}/a", "--count", "1", "--timeout", "60"]
+    with subprocess.Popen(command, env=server.environment, **pipes) as watcher:
+        assert watcher.stderr.readline().startswith("Watching")
+        save_steps(client, f"{name}/a", 4)
+        assert watcher.stdout.read().endswith("version 3 (step 4): 2 tensors, 4.0 kB, loss=0.25\n")
+    assert watcher.returncode == 0
 
 
-def test_help_has_examples_and_needs_no_numpy(run):
-    for command in cli.application().registered_commands:
-        called = command.name or command.callback.__name__
-        assert f"tensorhold {called}" in run(called, "--help").partition("Examples:")[2]
-    done = subprocess.run([sys.executable, "-X", "importtime", COMMAND, "--help"], capture_output=True)
-    assert (done.returncode, b"numpy" in done.stderr, b"rich" in done.stderr) == (0, False, False)
-
-
-def test_progress_shows_on_a_terminal_alone(server, client, name, tmp_path, capfd):
-    script = """
-import sys, numpy as np, tensorhold
-state, into = {"w": np.arange(1 << 20)}, {"w": np.zeros(1 << 20, int)}
-for where in sys.argv[1:]:
-    tensorhold.save(state, where, progress=True)
-    assert (tensorhold.load(where, progress=True)["w"] == state["w"]).all()
-tensorhold.resume(sys.argv[1], into=into, progress=True)
-assert (into["w"] == state["w"]).all()
-"""
-    code, shown = on_terminal(server, [sys.executable, "-c", script, f"th://{name}", tmp_path / "w.npz"])
-    assert code == 0, shown
-    assert all(text in shown for text in ("Sending", "Loading", "Writing", "8.4/8.4 MB"))
-    client.save(client.load(name, progress=True), name, progress=True)
-    assert capfd.readouterr().err == ""
-
-
-def test_copy_sends_each_pack_once(copy, client, backup, name):
-    frozen, there = np.arange(1 << 18), backup.client()
-    for step in range(3):
-        client.save({"w": frozen, "step": step}, name, step=step, metrics={"loss": 1 / (step + 1)})
-    client.keep(name, rule := tensorhold.Keep(last=5))
-    assert [json.loads(it)["sent_bytes"] > 0 for it in copy(name, "--json").splitlines()] == [True, False, False]
-    assert copy(name) == "Copied 0 versions and sent 0 B; 3 already there\n"
-    described = [[(it.id, it.step, it.metrics) for it in side.versions(name)] for side in (client, there)]
-    assert (described[0], there.keep(name)) == (described[1], rule)
-    there.delete(name, all=True)
-    assert "Copied 3 versions" in copy(name)
-    assert "Copied 0 versions" in copy(name)
-    np.testing.assert_equal(there.load(name), {"w": frozen, "step": 2})
-
-
-def test_copy_loses_nothing_to_retention(copy, client, backup, name):
-    client.save(0, name)
-    client.hold(name, 600)
-    for round in range(2):
-        for value in range(4):
-            client.save(value + 4 * round + 1, name)
-        copy(name)
-        assert [backup.client().load(name, version=it.version) for it in backup.client().versions(name)][0] == 0
-        assert {it.id for it in client.versions(name)} == {it.id for it in backup.client().versions(name)}
-
-
-def test_copy_keeps_ranks_apart_and_pull_will_not_drop_them(run, copy, client, backup, name):
-    def save(rank):
-        shard = tensorhold.Shard(STATE["w"][rank : rank + 1], (rank, 0), (2, 3))
-        client.save({"w": shard, "seed": rank}, name, step=1, rank=rank, world_size=2)
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(save, range(2)))
-    copy(name)
-    loaded = backup.client().load(name, version=1, rank=1, world_size=2)
-    np.testing.assert_equal(loaded, {"w": STATE["w"], "seed": 1})
-    assert "other ranks' values at 'seed'" in run("pull", name, "all.pdparams", code=2)
-    run("pull", name, "w.npy", "--key", "w")
-
-
-def test_copy_guards_the_targets_own_versions_and_the_token(copy, client, backup, name, monkeypatch):
-    client.save(1, name)
-    backup.client().save(2, name)
-    assert "--append" in copy(name, code=1)
-    copy(name, "--append")
-    assert backup.client().load(name) == 1
-    monkeypatch.delenv("TENSORHOLD_TO_TOKEN")
-    monkeypatch.setenv("TENSORHOLD_FROM_TOKEN", os.environ["TENSORHOLD_TOKEN"])
-    monkeypatch.setenv("TENSORHOLD_TOKEN", backup.token)
-    assert "TENSORHOLD_TO_TOKEN" in copy(name, code=4)
-
-
-def test_copy_leaves_out_a_damaged_version(run, start_server, server, client, name, monkeypatch):
-    origin = start_server(token=None)
-    monkeypatch.setenv("TENSORHOLD_TO_TOKEN", server.token)
+def test_token_show_gives_what_the_client_would_send(cli, server, start_server, monkeypatch):
+    assert cli("token", "show").out == f"{server.token}\n"
     monkeypatch.delenv("TENSORHOLD_TOKEN")
-    assert run("token", "show", "--url", origin.url).strip() == (origin.data / "token").read_text().strip()
-    origin.client().save(STATE["w"], name, step=1)
-    (pack,) = origin.files("packs")
-    pack.write_bytes(pack.read_bytes()[:-1] + b"x")
-    origin.client().save(STATE["b"], name, step=2)
-    assert "version 1 (step 1), which is damaged" in run("copy", "--all", "--from", origin.url, code=6)
-    assert [it.step for it in client.versions(name)] == [2]
+    own = start_server(token=None)
+    assert cli("token", "show", "--url", own.url).out.strip() == (own.data / "token").read_text().strip()
+    assert cli("token", "show", code=4).out == ""
+
+
+def test_errors_are_one_line_that_says_what_to_do(cli, client, monkeypatch):
+    client.save(1, "spelling/llama")
+    errors = {"did you mean 'spelling/llama'": cli("show", "spelling/lama", code=3).err}
+    monkeypatch.setenv("TENSORHOLD_TOKEN", "another")
+    errors["set TENSORHOLD_TOKEN"] = cli("ls", code=4).err
+    monkeypatch.setattr("tensorhold.client.base._FIRST_CONTACT_SECONDS", 0.01)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        errors["tensorhold serve"] = cli("--url", url, "ls", code=5).err
+    for advice, error in errors.items():
+        assert advice in error
+        assert re.fullmatch(r"tensorhold: .*\n", error)
+
+
+def commands(group=None, path=()):
+    group = group or typer.main.get_command(application())
+    yield path
+    for name, command in getattr(group, "commands", {}).items():
+        yield from commands(command, (*path, name))
+
+
+@pytest.mark.parametrize("path", list(commands()), ids=" ".join)
+def test_every_help_has_an_example(cli, path):
+    assert " ".join(["tensorhold", *path]) in cli(*path, "--help").out.partition("Examples:")[2]
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", COMMAND, "pull", "--help"]
+    imported = set(re.findall(r"\| +(\w+)", subprocess.run(command, capture_output=True, text=True).stderr))
+    assert "typer" in imported
+    assert not imported & {"numpy", "rich", "fastapi", "pydantic", "sqlalchemy", "grpc"}
+
+
+def test_the_shell_completes_stored_names(server, client):
+    client.save(1, "completed/run")
+    asked = {"_TENSORHOLD_COMPLETE": "complete_bash", "COMP_WORDS": "tensorhold pull compl", "COMP_CWORD": "2"}
+    assert subprocess.check_output(COMMAND, env=server.environment | asked, text=True) == "completed/run\n"
+
+
+def test_a_closed_pipe_is_no_error_message(server, client, name):
+    client.save(STATE, name)
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([COMMAND, "show", name], env=server.environment, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert done.stderr == b""

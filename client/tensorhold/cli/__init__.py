@@ -6,12 +6,14 @@ group. Help must not wait for NumPy, so a command imports the client inside its 
 
 import inspect
 import os
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points, version
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from tensorhold.cli import copy, failures, files, keep, ls, place, rm, show, token, watch
 from tensorhold.cli.options import Url
@@ -41,6 +43,16 @@ _STYLE: dict[str, Any] = {
     "rich_markup_mode": None,
     "pretty_exceptions_enable": False,
 }
+
+
+class _Command(TyperCommand):
+    """Arguments are shown as their metavars alone, without Typer's braces and types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(it.metavar) for it in self.params if it.param_type_name == "argument")]
+
+    def get_help(self, ctx: Any) -> str:
+        return re.sub(r" <(list\[)?str\]?>", lambda found: " " * len(found[0]), super().get_help(ctx))
 
 
 def _print_version(asked: bool) -> None:
@@ -75,16 +87,15 @@ def application() -> typer.Typer:
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
     app = typer.Typer(callback=_root, context_settings=settings, **_help(_root), **_STYLE)
     for command in _COMMANDS:
-        app.command(**_help(command))(failures.tidy_on_signals(command))
+        app.command(cls=_Command, **_help(command))(failures.tidy_on_signals(command))
     for entry in entry_points(group="tensorhold.commands"):
         command = entry.load()
         app.command(entry.name, **_help(command, _SERVER_EXAMPLES.get(entry.name, "")))(command)
     for module in _GROUPS:
-        app.add_typer(
-            group := typer.Typer(**_help(module), **_STYLE), name=module.__name__.rpartition(".")[2]
-        )
+        group = typer.Typer(**_help(module), **_STYLE)
         for command in module.COMMANDS:
-            group.command(**_help(command))(command)
+            group.command(cls=_Command, **_help(command))(failures.tidy_on_signals(command))
+        app.add_typer(group, name=module.__name__.rpartition(".")[2])
     return app
 
 

@@ -65,9 +65,8 @@ def metrics(version: "Version") -> str:
 
 
 def title(version: "Version") -> str:
-    return f"{version.name} version {version.version}" + f" (step {version.step})" * (
-        version.step is not None
-    )
+    step = "" if version.step is None else f" (step {version.step})"
+    return f"{version.name} version {version.version}{step}"
 
 
 def summary(version: "Version") -> str:

@@ -52,4 +52,4 @@ def devices(json: Json = False, url: Url = None) -> None:
     rows = [[it.name, it.versions, output.size(it.used), output.size(it.budget)] for it in found.devices]
     output.say_table(heads, rows, right=heads[1:])
     if found.no_gpu:
-        output.note(f"No GPU: {found.no_gpu}")
+        output.note(f"The server has no GPU place, since {found.no_gpu}.")

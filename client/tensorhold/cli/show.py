@@ -1,6 +1,8 @@
 """`show`: what is in a version or a file."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -18,13 +20,26 @@ from tensorhold.cli.options import (
     stored,
     valued,
 )
-from tensorhold.model.errors import InvalidDataError
+from tensorhold.model.errors import InvalidDataError, NoVersionError
 
 
 def _is_local(where: str) -> bool:
     """No name starts like a path."""
     looks_local = where == "-" or where.startswith(("/", "./", "../"))
     return looks_local or (not where.startswith("th://") and os.path.isfile(where))
+
+
+@contextlib.contextmanager
+def _or_a_file(where: str) -> Iterator[None]:
+    """What is no name may have been meant as a path."""
+    try:
+        yield
+    except NoVersionError as error:
+        if os.path.isdir(where):
+            raise NoVersionError(f"{error}; for the folder write ./{where}") from None
+        if os.path.splitext(where)[1] and not where.startswith("th://"):
+            raise NoVersionError(f"there is no file {where!r}, and {error}") from None
+        raise
 
 
 def show(
@@ -63,7 +78,7 @@ def show(
                 output.say(f"{'Standard input' if where == '-' else f'File {where}'}: {trees.totals(source)}")
                 trees.say(part, key, depth)
         return
-    with stored(url, where, version, step, healthy) as held:
+    with _or_a_file(where), stored(url, where, version, step, healthy) as held:
         part, found = sources.part_of(held, key, slice), held.version
         if json:
             import msgspec

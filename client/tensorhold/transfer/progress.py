@@ -120,11 +120,8 @@ class _CountedSink:
 class _CountedSource(Source):
     def __init__(self, base: Source, stage: Stage) -> None:
         super().__init__(base.tree, base.tensors, base.names)
-        self.shards, self.model_buffers, self.by_parameter = (
-            base.shards,
-            base.model_buffers,
-            base.by_parameter,
-        )
+        self.shards, self.model_buffers = base.shards, base.model_buffers
+        self.by_parameter, self.on_device = base.by_parameter, base.on_device
         self._base, self._stage = base, stage
 
     def chunks(self, tensor: int, box: Box | None = None) -> Iterator[Chunk]:
