@@ -41,7 +41,7 @@ clean:
 $(VENV)/.product: pyproject.toml requirements/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable '.[server]'
+	$(INSTALL) --editable '.[cluster]'
 	@touch $@
 
 $(VENV)/.needs-%: requirements/%.txt $(VENV)/.product

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 import os
 
@@ -6,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 import tensorhold
-from tests import gpus
+from tensorhold_server.settings import Settings
+from tests import gpus, retaining
+from tests.clusters import Cluster, running_backends
 from tests.proxy import Proxy
 from tests.servers import Server
 
@@ -16,6 +19,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 _numbers = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="test on two servers, PostgreSQL and S3")
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs(item):
+        is_for_clusters = item.path.name.startswith("test_cluster")
+        if is_for_clusters or not config.option.cluster:
+            return is_for_clusters == config.option.cluster
+        is_local = item.get_closest_marker("one_machine") or "start_server" in item.fixturenames
+        return not is_local and not {"server", "store"}.isdisjoint(item.fixturenames)
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,10 +49,23 @@ def _own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def backends(request, tmp_path_factory, _own_environment):
+    """With --cluster, PostgreSQL and S3. The stores that tests open in their own process use them too."""
+    if not request.config.option.cluster:
+        yield None
+        return
+    with running_backends(tmp_path_factory.mktemp("minio")) as running, pytest.MonkeyPatch.context() as patch:
+        settings_for = functools.cache(lambda folder: Settings(folder, **running.new_store()))
+        patch.setattr(retaining, "settings_for", settings_for)
+        yield running
+
+
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def server(tmp_path_factory, backends):
     """A server that the tests share. Each uses names of its own."""
-    with Server(tmp_path_factory.mktemp("shared")) as running:
+    folder = tmp_path_factory.mktemp("shared")
+    with Cluster(folder, backends) if backends else Server(folder) as running:
         yield running
 
 

@@ -9,18 +9,16 @@ from tensorhold.frameworks.live import live_source
 from tensorhold.model.versions import Draft, Ref
 from tensorhold.transfer.upload import upload
 from tensorhold_server.settings import Settings
-from tensorhold_server.store import Store, collection
-from tensorhold_server.store.folder import open_parts
-from tensorhold_server.store.recovery import recover
+from tensorhold_server.store import Store, collection, recovered
 from tensorhold_server.store.scanning import scan_next
 
 GOOD, BAD = {"w": np.ones(2)}, {"w": np.array([1, np.nan])}
+settings_for = Settings
 
 
 @contextlib.contextmanager
 def still_store(folder):
-    with open_parts(Settings(folder)) as parts:
-        recover(parts)
+    with recovered(settings_for(folder)) as parts:
         yield Store(parts)
 
 

@@ -1,11 +1,13 @@
 """Real server processes, and the means to reach them without the client."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -93,6 +95,10 @@ class Server:
 
     def files(self, *folders):
         return sorted(path for folder in folders for path in (self.data / folder).iterdir())
+
+    def sql(self, statement):
+        with contextlib.closing(sqlite3.connect(f"file:{self.data}/catalog.db?mode=ro", uri=True)) as catalog:
+            return catalog.execute(statement).fetchall()
 
     def bulk_files(self):
         return self.files("packs", "manifests", "unfinished")

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -238,12 +237,10 @@ def test_two_torch_jobs_that_look_alike_never_mix(server, client, name, tmp_path
         server.python(ONE_RANK, f"th://{name}", tmp_path / str(job), rank, job, stdin=subprocess.PIPE)
         for job, rank in [(1, 0), (2, 1), (2, 0), (1, 1)]
     ]
-    catalog = sqlite3.connect(f"file:{server.data}/catalog.db?mode=ro", uri=True)
-    joined = "SELECT coalesce(sum(joined), 0) FROM meetings WHERE name = ?"
-    with contextlib.closing(catalog):
-        for before, process in enumerate(ranks):
-            print(file=process.stdin, flush=True)
-            eventually(lambda: catalog.execute(joined, [name]).fetchone()[0] > before, 100)  # noqa: B023
+    joined = f"SELECT coalesce(sum(joined), 0) FROM meetings WHERE name = '{name}'"
+    for before, process in enumerate(ranks):
+        print(file=process.stdin, flush=True)
+        eventually(lambda: server.sql(joined)[0][0] > before, 100)  # noqa: B023
     for process in ranks:
         process.communicate(timeout=100)
     assert sorted(client.load(name, version=version).tolist() for version in (1, 2)) == [[1, 1], [2, 2]]

@@ -1,7 +1,6 @@
 """Many ranks, one version. Threads stand for the ranks, and processes for those that die."""
 
 import functools
-import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -48,11 +47,7 @@ def assert_all_failed(outcomes, kind, text):
 
 
 def seats_taken(server):
-    connection = sqlite3.connect(f"file:{server.data}/catalog.db?mode=ro", uri=True)
-    try:
-        return connection.execute("SELECT count(*) FROM seats").fetchone()[0]
-    finally:
-        connection.close()
+    return server.sql("SELECT count(*) FROM seats")[0][0]
 
 
 @pytest.mark.parametrize(("saved_axis", "loaded_axis"), [(0, 0), (0, 1), (1, 0), (1, 1)])

@@ -26,6 +26,8 @@ from tensorhold_server.store.folder import open_parts
 from tensorhold_server.store.recovery import recover
 from tests.checks import assert_same, flip_byte, noise, random_array
 
+pytestmark = pytest.mark.one_machine
+
 GRACE, EXPIRY, DAY = 60, 900, 86400
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from benchmarks.bench import Bench
 from benchmarks.cases import (
     blocked,
+    cluster,
     curl,
     files,
     large,
@@ -27,6 +28,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "ranks": ranks.run,
     "memory-only": placed.run_memory_only,
     "same-host": placed.run_same_host,
+    "cluster": cluster.run,
     "small": small.run,
     "curl": curl.run,
     "files": files.run,
@@ -36,4 +38,4 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name != "memory-15gb"]
-CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host"}
+CASES_ON_LARGE = {"large", "cluster", "unchanged", "async", "ranks", "memory", "memory-only", "same-host"}

@@ -28,11 +28,11 @@ def _await_scan(server: Server) -> None:
 
 
 @contextmanager
-def serve(folder: Path) -> Iterator[Server]:
+def serve(folder: Path, **more_settings: str) -> Iterator[Server]:
     port = free_port()
     command = [PROGRAM, "serve", "--data", folder / "data", "--http-port", str(port)]
     # A short grace frees replaced versions during the run, which bounds the scratch space.
-    settings = {"TENSORHOLD_ADMIN_TOKEN": TOKEN, "TENSORHOLD_READ_GRACE": "5"}
+    settings = {"TENSORHOLD_ADMIN_TOKEN": TOKEN, "TENSORHOLD_READ_GRACE": "5", **more_settings}
     with running(command, folder, port, "/healthz", settings) as server:
         BACKGROUND_WORK.append(wait := partial(_await_scan, server))
         try:

@@ -37,6 +37,8 @@ def _size(variable: str, text: str) -> Any:
 
 
 Data = Annotated[Path, _option("DATA", "The folder that holds the store.", file_okay=False)]
+Storage = Annotated[str | None, _option("STORAGE", "A cluster's s3://BUCKET/PREFIX.", metavar="URL")]
+Catalog = Annotated[str | None, _option("CATALOG", "A cluster's postgresql://... database.", metavar="URL")]
 
 
 @contextlib.contextmanager
@@ -44,13 +46,16 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise Error(f"{error.name} is missing; install Tensorhold with its extra [server]") from None
+        extra = "cluster" if error.name in ("obstore", "psycopg") else "server"
+        raise Error(f"{error.name} is missing; install Tensorhold with its extra [{extra}]") from None
     except OSError as error:
         raise error if isinstance(error, Error) else Error(str(error)) from None
 
 
 def serve(
     data: Data = _DEFAULTS.data,
+    storage: Storage = None,
+    catalog: Catalog = None,
     host: Annotated[str, _option("HOST", "The address to listen on.")] = _DEFAULTS.host,
     http_port: Annotated[int, _option("HTTP_PORT", "0 takes a free one.", min=0, max=65535)] = (
         _DEFAULTS.http_port
@@ -81,21 +86,37 @@ def serve(
         from tensorhold_server import serving
 
         times = (read_grace, upload_expiry, idle_timeout)
-        serving.serve(Settings(folder, host, http_port, token, *times, cpu_budget, gpu_budget))
+        serving.serve(
+            Settings(
+                folder,
+                host,
+                http_port,
+                token,
+                *times,
+                cpu_budget,
+                gpu_budget,
+                storage=storage,
+                catalog=catalog,
+            )
+        )
 
 
 def fsck(
     data: Data = _DEFAULTS.data,
+    storage: Storage = None,
+    catalog: Catalog = None,
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="First replace the catalog with one made from storage alone.")
     ] = False,
 ) -> None:
-    """Check every stored byte and name the damaged versions. Stop the server first."""
+    """Check every stored byte and name the damaged versions. Stop a lone server first."""
     with _explained():
         from tensorhold_server.store.fsck import fsck
 
         faults = 0
-        for finding in fsck(Settings(data.expanduser().resolve()), rebuild=rebuild):
+        for finding in fsck(
+            Settings(data.expanduser().resolve(), storage=storage, catalog=catalog), rebuild=rebuild
+        ):
             print(finding.text)
             faults += finding.is_damage
     if faults:

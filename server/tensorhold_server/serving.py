@@ -81,6 +81,8 @@ def serve(settings: Settings) -> None:
     given = settings.admin_token
     if given is not None and not (given.isascii() and given.isprintable()):
         raise InvalidDataError("TENSORHOLD_ADMIN_TOKEN must be printable ASCII, to fit in a header")
+    if settings.is_cluster and not given:
+        raise InvalidDataError("the servers of a cluster need TENSORHOLD_ADMIN_TOKEN, the same on each")
     _prepare_process()
     with open_store(settings) as store, contextlib.ExitStack() as announced:
         token_file = settings.data / "token"
@@ -117,5 +119,5 @@ def serve(settings: Settings) -> None:
                 log.warning("clients on this account will need TENSORHOLD_TOKEN", error=str(error))
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         where = "TENSORHOLD_ADMIN_TOKEN" if given else str(token_file)
-        log.info("serving", url=url, data=str(settings.data), token_in=where)
+        log.info("serving", url=url, data=settings.storage or str(settings.data), token_in=where)
         server.run([listener])

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+from tensorhold.model.errors import InvalidDataError
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -21,3 +23,17 @@ class Settings:
     cpu_budget: int | None = None
     gpu_budget: int | None = None
     """The bytes that placed versions may take on each device. None leaves it to the device."""
+    storage: str | None = None
+    catalog: str | None = field(default=None, repr=False)
+    """The URLs of a cluster's bucket and database, which take the place of `data`."""
+
+    def __post_init__(self) -> None:
+        if (self.storage is None) != (self.catalog is None):
+            raise InvalidDataError(
+                "a cluster needs both --storage s3://... and --catalog postgresql://...; "
+                "one server on a folder needs neither"
+            )
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.storage is not None

@@ -14,6 +14,13 @@ PACKS, MANIFESTS, COMMITS, TOMBSTONES, TERMS = FOLDERS = (
     "tombstones",
     "terms",
 )
+IDENTITY = "identity"
+"""The folder of one empty blob, which ties a cluster's storage to its catalog."""
+
+
+def ids_among(names: Iterable[str]) -> set[str]:
+    """File managers and backup tools leave files of their own."""
+    return {name for name in names if len(name) == 32 and name.isalnum()}
 
 
 class Blob(Protocol):
@@ -29,7 +36,14 @@ class Blob(Protocol):
         """Some of its bytes, in order. Each chunk stays valid until the next is asked for."""
 
 
+class FarBlob:
+    """A blob of which each range costs a request, so that it pays to read across small gaps."""
+
+
 class Blobs(ABC):
+    at_once = 1
+    """How many small operations are worth having under way together."""
+
     @abstractmethod
     def write(self, key: str, size: int, data: Reader, *, essential: bool = False) -> None:
         """Store `size` bytes durably, whole or not at all. A key is never given different contents.
@@ -52,8 +66,12 @@ class Blobs(ABC):
     def ids(self, folder: str) -> set[str]: ...
 
     @abstractmethod
+    def probe(self) -> None:
+        """Raises UnavailableError if storage cannot be reached just now."""
+
+    @abstractmethod
     def spool(self) -> AbstractContextManager[IO[bytes]]:
-        """A nameless temporary file, with as much room as the store has."""
+        """A nameless temporary file, on the store's disk if it has one."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -27,7 +27,8 @@ class BufferPool:
     When all are out, perhaps to stalled clients, it lends small ones: slower, but memory stays bounded.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, size: int = BUFFER_BYTES) -> None:
+        self._size = size
         self._free: list[memoryview] = []
         self._available = threading.Semaphore(count)
 
@@ -40,7 +41,7 @@ class BufferPool:
             try:
                 buffer = self._free.pop()
             except IndexError:
-                buffer = aligned(BUFFER_BYTES)
+                buffer = aligned(self._size)
             try:
                 yield buffer
             finally:

@@ -21,7 +21,7 @@ from tensorhold.model.errors import (
 from tensorhold.model.limits import MIB, SMALL_BYTES
 from tensorhold.model.streams import Reader, fill, scratch
 from tensorhold.model.versions import fresh_id
-from tensorhold_server.blobs import FOLDERS, Blob, Blobs
+from tensorhold_server.blobs import FOLDERS, Blob, Blobs, ids_among
 from tensorhold_server.blobs.aligned import ALIGNMENT, BufferPool, aligned
 
 _UNFINISHED = "unfinished"
@@ -48,7 +48,7 @@ def make_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _disk_errors() -> Iterator[None]:
+def disk_errors() -> Iterator[None]:
     try:
         yield
     except Error:
@@ -61,7 +61,7 @@ def _disk_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _read_errors(key: str) -> Iterator[None]:
-    with _disk_errors():
+    with disk_errors():
         try:
             yield
         except FileNotFoundError:
@@ -77,7 +77,7 @@ def _write_all(descriptor: int, data: memoryview) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def _take(data: Reader, into: memoryview) -> memoryview:
+def take(data: Reader, into: memoryview) -> memoryview:
     if fill(data, into) < len(into):
         raise InvalidDataError("the data is shorter than its declared size")
     return into
@@ -130,7 +130,7 @@ class LocalBlobs(Blobs):
 
     def write(self, key: str, size: int, data: Reader, *, essential: bool = False) -> None:
         temporary, large = f"{self._root}/{_UNFINISHED}/{fresh_id()}", size > 2 * SMALL_BYTES
-        with _disk_errors():
+        with disk_errors():
             if not essential:
                 self._require_space(size)
             try:
@@ -139,7 +139,7 @@ class LocalBlobs(Blobs):
                     if large:
                         self._write_large(descriptor, size, data)
                     else:
-                        _write_all(descriptor, _take(data, scratch(size)))
+                        _write_all(descriptor, take(data, scratch(size)))
                     # A failed sync is never repeated: the second would succeed without the data.
                     os.fsync(descriptor)
                 finally:
@@ -158,7 +158,7 @@ class LocalBlobs(Blobs):
             try:
                 while remaining:
                     buffer = next(buffers)
-                    count = len(_take(data, buffer[:remaining]))
+                    count = len(take(data, buffer[:remaining]))
                     remaining -= count
                     # Direct I/O writes whole pages, and the rest of this one is from another upload.
                     padded = count + -count % ALIGNMENT
@@ -190,7 +190,7 @@ class LocalBlobs(Blobs):
             os.close(descriptor)
 
     def delete(self, keys: Iterable[str]) -> None:
-        with _disk_errors():
+        with disk_errors():
             folders = set()
             for key in keys:
                 (self._root / key).unlink(missing_ok=True)
@@ -199,13 +199,16 @@ class LocalBlobs(Blobs):
                 os.fsync(self._folders[folder])
 
     def ids(self, folder: str) -> set[str]:
-        with _disk_errors():
-            # File managers and backup tools leave files of their own.
-            return {name for name in os.listdir(self._root / folder) if len(name) == 32 and name.isalnum()}
+        with disk_errors():
+            return ids_among(os.listdir(self._root / folder))
+
+    def probe(self) -> None:
+        with disk_errors():
+            os.stat(self._root / FOLDERS[0])
 
     @contextlib.contextmanager
     def spool(self) -> Iterator[IO[bytes]]:
-        with _disk_errors(), tempfile.TemporaryFile(dir=self._root / _UNFINISHED) as file:
+        with disk_errors(), tempfile.TemporaryFile(dir=self._root / _UNFINISHED) as file:
             yield file
 
     def close(self) -> None:

@@ -1,96 +1,41 @@
-"""Connections and transactions on the embedded catalog."""
+"""Connections and transactions, whichever database holds the catalog."""
 
-import contextlib
-import sqlite3
-import threading
-from collections.abc import Iterator
-from pathlib import Path
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 
-import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Connection, Engine
-from sqlalchemy.exc import DatabaseError
-from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+from sqlalchemy import Connection
 
-from tensorhold.model.errors import ConflictError, CorruptError, DeadlineError, NoSpaceError, UnavailableError
+from tensorhold.model.errors import ConflictError, DeadlineError
 
-_WAIT_SECONDS = 30
-_READERS = 8
+WAIT_SECONDS = 30
 
 
-def _engine(path: Path, *pragmas: str) -> Engine:
-    def connect() -> sqlite3.Connection:
-        connection = sqlite3.connect(path, _WAIT_SECONDS, isolation_level=None, check_same_thread=False)
-        for pragma in pragmas:
-            connection.execute(f"PRAGMA {pragma}")
-        return connection
+class Catalog(ABC):
+    @abstractmethod
+    def reading(self, *, at_one_moment: bool = False) -> AbstractContextManager[Connection]: ...
 
-    return sqlalchemy.create_engine(
-        "sqlite://",
-        creator=connect,
-        poolclass=sqlalchemy.QueuePool,
-        pool_size=_READERS,
-        pool_timeout=_WAIT_SECONDS,
-        pool_use_lifo=True,
-    )
+    @abstractmethod
+    def writing(self, *, alone: bool = True) -> AbstractContextManager[Connection]:
+        """A transaction that is durable when it ends, and runs alone among those of all servers.
+
+        One that changes only rows of its own need not be `alone`, and may then run beside others like it.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
-@contextlib.contextmanager
-def _database_errors() -> Iterator[None]:
+def busy() -> DeadlineError:
+    return DeadlineError(f"the catalog was busy for {WAIT_SECONDS} s")
+
+
+def migrate(db: Connection) -> None:
+    config = Config(attributes={"connection": db})
+    config.set_main_option("script_location", f"{__package__}:migrations")
     try:
-        yield
-    except PoolTimeoutError as error:
-        raise DeadlineError(f"the catalog was busy for {_WAIT_SECONDS} s") from error
-    except DatabaseError as error:
-        code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
-        if code == sqlite3.SQLITE_FULL:
-            raise NoSpaceError("the disk of the server's catalog is full") from error
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            raise CorruptError("the catalog is damaged; run `tensorhold fsck --rebuild`") from error
-        raise UnavailableError(f"the catalog failed: {error.orig}") from error
-
-
-class Catalog:
-    """One connection writes, because SQLite before 3.51.3 has a race between connections that write."""
-
-    def __init__(self, path: Path) -> None:
-        path.touch(mode=0o600)
-        self._write_engine = _engine(path, "journal_mode=WAL", "synchronous=FULL")
-        self._read_engine = _engine(path, "query_only=ON")
-        self._write_lock = threading.Lock()
-        with _database_errors():
-            self._writer = self._write_engine.connect()
-        config = Config()
-        config.set_main_option("script_location", f"{__package__}:migrations")
-        try:
-            with self.writing() as config.attributes["connection"]:
-                command.upgrade(config, "head")
-        except CommandError as error:
-            self.close()
-            raise ConflictError(f"the catalog was written by a newer Tensorhold: {error}") from None
-
-    @contextlib.contextmanager
-    def reading(self, *, at_one_moment: bool = False) -> Iterator[Connection]:
-        with _database_errors(), self._read_engine.connect() as connection:
-            if at_one_moment:
-                connection.exec_driver_sql("BEGIN")
-            yield connection
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """A transaction that is durable when it ends, and runs alone."""
-        if not self._write_lock.acquire(timeout=_WAIT_SECONDS):
-            raise DeadlineError(f"the catalog was busy for {_WAIT_SECONDS} s")
-        try:
-            with _database_errors(), self._writer.begin():
-                self._writer.exec_driver_sql("BEGIN IMMEDIATE")
-                yield self._writer
-        finally:
-            self._write_lock.release()
-
-    def close(self) -> None:
-        self._read_engine.dispose()
-        self._writer.close()
-        self._write_engine.dispose()
+        command.upgrade(config, "head")
+    except CommandError as error:
+        raise ConflictError(f"the catalog was written by a newer Tensorhold: {error}") from None

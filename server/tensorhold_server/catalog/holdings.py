@@ -79,8 +79,10 @@ def all_keys(db: Connection) -> set[str]:
     return set(db.scalars(select(blobs.c.key)))
 
 
-def doomed(db: Connection, limit: int) -> Sequence[str]:
-    return db.scalars(select(blobs.c.key).where(blobs.c.state == BlobState.DOOMED).limit(limit)).all()
+def doomed(db: Connection, limit: int) -> dict[str, bool]:
+    """Their keys, and whether each is known to have been written."""
+    query = select(blobs.c.key, blobs.c.verified).where(blobs.c.state == BlobState.DOOMED)
+    return {key: verified is not None for key, verified in db.execute(query.limit(limit))}
 
 
 def forget(db: Connection, keys: Sequence[str]) -> None:

@@ -92,5 +92,7 @@ def is_upset_since(db: Connection, seen: Due) -> bool:
     return bool(db.scalar(select(_r.upsets).where(_r.name == seen.name)) != seen.upsets)
 
 
-def settle(db: Connection, seen: Due) -> None:
-    db.execute(rules.update().where(_r.name == seen.name).values(pending=_r.pending - seen.pending))
+def settle(db: Connection, seen: Due, *, finished: bool) -> None:
+    """It counts as an upset, which voids the choice of any other server that is applying the rule too."""
+    left = _r.pending - (seen.pending if finished else 0)
+    db.execute(rules.update().where(_r.name == seen.name).values(pending=left, upsets=_r.upsets + 1))

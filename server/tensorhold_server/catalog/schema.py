@@ -161,3 +161,22 @@ events = Table(
     Column("record", LargeBinary, nullable=False),
     Index("events_by_name", "name", "number"),
 )
+
+# Only a cluster has rows in these three.
+servers = Table(
+    "servers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("reported", Double, nullable=False),  # all that it did before this is in the sightings
+)
+
+sightings = Table(
+    "sightings",
+    metadata,
+    Column("subject", Text, primary_key=True),
+    Column("server", Text, primary_key=True),
+    Column("seen", Double, nullable=False),
+    Index("sightings_by_time", "seen"),
+)
+
+identity = Table("identity", metadata, Column("id", Text, primary_key=True))

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from tensorhold.model.errors import ConflictError, InvalidDataError, NotFoundError, UnavailableError
+from tensorhold.model.errors import InvalidDataError, NotFoundError
 from tensorhold_server.rest.calls import call_route
 from tensorhold_server.rest.data import data_routes
 from tensorhold_server.rest.events import event_routes
@@ -16,6 +16,7 @@ from tensorhold_server.rest.exchange import Workers
 from tensorhold_server.rest.gate import Gate, problem
 from tensorhold_server.rest.listings import as_json, listing_routes
 from tensorhold_server.rest.placement import placement_routes
+from tensorhold_server.rest.readiness import readiness_routes
 from tensorhold_server.rest.retention import retention_routes
 from tensorhold_server.store import Store
 
@@ -41,20 +42,12 @@ def create_app(store: Store, workers: Workers, token: str) -> FastAPI:
     app.include_router(retention_routes(store, workers))
     app.include_router(placement_routes(store, workers))
     app.include_router(event_routes(store, workers))
+    app.include_router(readiness_routes(store, workers))
     app.add_middleware(Gate, token=token)
 
     @app.get("/healthz")
     async def healthz() -> Response:
         """Whether the process answers."""
-        return as_json({"status": "ok"})
-
-    @app.get("/readyz")
-    async def readyz() -> Response:
-        """Whether the store takes saves."""
-        try:
-            store.parts.require_agreement()
-        except ConflictError:
-            return problem(503, UnavailableError.code, "the catalog needs `tensorhold fsck --rebuild`")
         return as_json({"status": "ok"})
 
     @app.exception_handler(RequestValidationError)

@@ -8,6 +8,7 @@ from tensorhold_server.store.collection import collecting
 from tensorhold_server.store.folder import locked, open_parts
 from tensorhold_server.store.listings import Listings
 from tensorhold_server.store.meetings import RankMeetings
+from tensorhold_server.store.parts import Parts
 from tensorhold_server.store.placer import keeping_places
 from tensorhold_server.store.placing import Placing
 from tensorhold_server.store.recovery import recover
@@ -22,8 +23,19 @@ class Store(RankMeetings, Listings, Placing, Retention, Watching):
 
 @contextlib.contextmanager
 def open_store(settings: Settings) -> Iterator[Store]:
-    """Lock the data folder, recover from a crash if there was one, and scan, collect and place while open."""
-    with locked(settings.data), open_parts(settings) as parts:
-        recover(parts)
-        with collecting(parts), scanner(parts), keeping_places(parts):
-            yield Store(parts)
+    """Recover from a crash if there was one, and scan, collect and place while open."""
+    with recovered(settings) as parts, collecting(parts), scanner(parts), keeping_places(parts):
+        yield Store(parts)
+
+
+@contextlib.contextmanager
+def recovered(settings: Settings) -> Iterator[Parts]:
+    if settings.is_cluster:
+        from tensorhold_server.store import cluster  # its libraries are an extra
+
+        with cluster.open_parts(settings) as parts:
+            yield parts
+    else:
+        with locked(settings.data), open_parts(settings) as parts:
+            recover(parts)
+            yield parts

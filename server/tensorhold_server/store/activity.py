@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from tensorhold_server.catalog import clock
+
 
 class Activity:
     """Uploads, versions and blobs by id. Noting one here is what spares a read a write to the catalog."""
@@ -27,7 +29,7 @@ class Activity:
             with self._lock:
                 self._last_busy = time.monotonic()
                 for each in ids:
-                    self._last_seen[each] = time.time()
+                    self._last_seen[each] = clock.now()
                     self._busy[each] -= 1
                     if not self._busy[each]:
                         del self._busy[each]
@@ -44,6 +46,18 @@ class Activity:
             if alone:
                 self._claimed.remove(subject)
 
+    def alone_among_servers(self, subject: str) -> contextlib.AbstractContextManager[bool]:
+        """As `alone_on`, for work that other servers need not repeat, though it would do no harm."""
+        return self.alone_on(subject)
+
+    def known_until(self, now: float) -> float:
+        """Up to which moment `last_seen` knows all."""
+        return now
+
+    def at_rest(self, doomed: dict[str, bool]) -> list[str]:
+        """Those of these blobs that nobody is writing. Each comes with whether it is known to be written."""
+        return [key for key in doomed if not self.is_busy(key)]
+
     def is_busy(self, subject: str) -> bool:
         return subject in self._busy
 
@@ -52,7 +66,7 @@ class Activity:
 
     def last_seen(self, subject: str) -> float:
         with self._lock:
-            return time.time() if subject in self._busy else self._last_seen.get(subject, 0)
+            return clock.now() if subject in self._busy else self._last_seen.get(subject, 0)
 
     def forget_before(self, moment: float) -> None:
         with self._lock:

@@ -1,17 +1,16 @@
 """Reclaiming deleted versions and abandoned uploads.
 
 Blobs are doomed in a transaction, and only doomed blobs are deleted. A blob that the catalog does not
-know is never touched.
+know is never touched. Other servers collect too, so what is due is read again under the write lock.
 """
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterator
 
 from tensorhold.model.errors import Error
 from tensorhold.model.meetings import Stage
-from tensorhold_server.catalog import holdings, meetings, uploads, versions
+from tensorhold_server.catalog import clock, holdings, meetings, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks, retention
 from tensorhold_server.store.chores import chore
@@ -29,15 +28,16 @@ def collect(parts: Parts, now: float) -> bool:
         return False
     counts = [_delete_doomed(parts)]
     marks.catch_up(parts)
+    known = parts.activity.known_until(now)
     counts += [
         retention.expire_holds(parts, now),
         retention.enforce_rules(parts, now),
-        _expire_meetings(parts, now),
-        _expire_uploads(parts, now),
-        _release_deleted(parts, now),
+        _expire_meetings(parts, known),
+        _expire_uploads(parts, known),
+        _release_deleted(parts, known),
         _forget_released(parts, now),
     ]
-    parts.activity.forget_before(now - max(parts.settings.read_grace, parts.settings.upload_expiry))
+    parts.activity.forget_before(known - max(parts.settings.read_grace, parts.settings.upload_expiry))
     return any(counts)
 
 
@@ -47,7 +47,7 @@ def _expire_meetings(parts: Parts, now: float) -> int:
         due = meetings.unchanged_since(db, silent_since, _BATCH)
     if due:
         with parts.catalog.writing() as db:
-            for meeting in (meetings.by_id(db, each.id) for each in due):
+            for meeting in meetings.unchanged_since(db, silent_since, _BATCH):
                 subjects = [meeting.id, *[meeting.subject or ""] * (meeting.stage == Stage.WORKING)]
                 if (seen := max(map(parts.activity.last_seen, subjects))) > silent_since:
                     stage = Stage.FAILED if meeting.stage == Stage.FAILING else meeting.stage
@@ -62,7 +62,7 @@ def _expire_uploads(parts: Parts, now: float) -> int:
         due = uploads.due(db, now, _BATCH)
     if due:
         with parts.catalog.writing() as db:
-            for upload_id in due:
+            for upload_id in uploads.due(db, now, _BATCH):
                 if (until := parts.activity.last_seen(upload_id) + parts.settings.upload_expiry) > now:
                     uploads.extend(db, until, upload_id)
                 elif uploads.remove(db, upload_id):
@@ -75,7 +75,7 @@ def _release_deleted(parts: Parts, now: float) -> int:
         due = versions.due(db, VersionState.DELETED, now, _BATCH)
     if due:
         with parts.catalog.writing() as db:
-            for record in due:
+            for record in versions.due(db, VersionState.DELETED, now, _BATCH):
                 if (until := parts.activity.last_seen(record.id) + parts.settings.read_grace) > now:
                     versions.move(db, [record.id], VersionState.DELETED, until)
                 else:
@@ -96,9 +96,9 @@ def _forget_released(parts: Parts, now: float) -> int:
 
 def _delete_doomed(parts: Parts) -> int:
     with parts.catalog.reading() as db:
-        # A blob that is still being written would appear after its deletion, and be unknown for ever.
-        keys = [key for key in holdings.doomed(db, _BATCH) if not parts.activity.is_busy(key)]
-    if keys:
+        doomed = holdings.doomed(db, _BATCH)
+    # A blob that is still being written would appear after its deletion, and be unknown for ever.
+    if keys := parts.activity.at_rest(doomed):
         parts.blobs.delete(keys)
         with parts.catalog.writing() as db:
             holdings.forget(db, keys)
@@ -110,7 +110,7 @@ def collecting(parts: Parts) -> Iterator[None]:
     pause = min(_MAX_PAUSE_SECONDS, parts.settings.read_grace / 2, parts.settings.upload_expiry / 2)
     try:
         with chore(
-            "collector", lambda: collect(parts, time.time()), parts.garbage_waiting, pause, threading.Event()
+            "collector", lambda: collect(parts, clock.now()), parts.garbage_waiting, pause, threading.Event()
         ):
             yield
     finally:

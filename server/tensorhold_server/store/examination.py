@@ -1,6 +1,5 @@
 """Whether a version has NaN or is damaged. What is found is kept with the pack, for all that share it."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from tensorhold.model.errors import CorruptError, InvalidDataError
 from tensorhold.model.manifest import Manifest, PackUse, from_column
 from tensorhold.model.parallel import run_all
 from tensorhold_server.analysis.nans import has_nan, kind_of
-from tensorhold_server.catalog import health, versions
+from tensorhold_server.catalog import clock, health, versions
 from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Kind, Record
 from tensorhold_server.store import marks
@@ -126,7 +125,7 @@ class Examination:
             # The memory of a deleted version is freed at once, even under the scan.
             is_news = is_news and versions.is_live(db, record.id)
             displaced = (
-                displace(self._parts, db, record.name, Kind.of(record), time.time()) if is_news else []
+                displace(self._parts, db, record.name, Kind.of(record), clock.now()) if is_news else []
             )
         marks.leave(self._parts, deleted=displaced)
         if is_news and verdict in (Health.NAN, Health.DAMAGED):

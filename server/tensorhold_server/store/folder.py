@@ -1,20 +1,22 @@
 """The data folder: its lock, its catalog and its blobs."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
+from sqlalchemy import Connection
 
 from tensorhold.model.errors import ConflictError
 from tensorhold_server.blobs.local import LocalBlobs, make_folder, sync_folder
-from tensorhold_server.catalog.database import Catalog
-from tensorhold_server.placement.memory import Memory
-from tensorhold_server.placement.sharing import Lender
+from tensorhold_server.catalog.sqlite import SqliteCatalog
 from tensorhold_server.settings import Settings
-from tensorhold_server.store.parts import Parts
+from tensorhold_server.store.parts import Parts, parts_on
 
 CATALOG_FILE = "catalog.db"
+_SQLITE_SUFFIXES = ("", "-wal", "-shm")
 # A server that was just killed may take a moment to let go.
 _LOCK_SECONDS = 1
 
@@ -34,9 +36,24 @@ def locked(folder: Path) -> Iterator[None]:
 def open_parts(settings: Settings, catalog_file: str = CATALOG_FILE) -> Iterator[Parts]:
     with (
         contextlib.closing(LocalBlobs(settings.data)) as blobs,
-        contextlib.closing(Catalog(settings.data / catalog_file)) as catalog,
-        contextlib.closing(Memory(settings)) as memory,
-        contextlib.closing(Lender(memory)) as lender,
+        contextlib.closing(SqliteCatalog(settings.data / catalog_file)) as catalog,
+        parts_on(settings, catalog, blobs) as parts,
     ):
         sync_folder(settings.data)
-        yield Parts(settings, catalog, blobs, memory, lender)
+        yield parts
+
+
+def replace_catalog(settings: Settings, fill: Callable[[Parts, Connection], None]) -> None:
+    """Build a catalog beside the old one, which is then moved aside and not deleted."""
+    folder, fresh = settings.data, f"{CATALOG_FILE}.new"
+    for suffix in _SQLITE_SUFFIXES:
+        (folder / f"{fresh}{suffix}").unlink(missing_ok=True)
+    with open_parts(settings, fresh) as parts, parts.catalog.writing() as db:
+        fill(parts, db)
+    old = f"{CATALOG_FILE}.before-{time.time_ns()}"
+    for suffix in _SQLITE_SUFFIXES:
+        if (path := folder / f"{CATALOG_FILE}{suffix}").exists():
+            os.rename(path, folder / f"{old}{suffix}")
+    sync_folder(folder)
+    os.rename(folder / fresh, folder / CATALOG_FILE)
+    sync_folder(folder)

@@ -1,7 +1,5 @@
 """Listing names and versions, and deleting versions."""
 
-import time
-
 from sqlalchemy import Connection
 
 from tensorhold.model import keys
@@ -9,7 +7,7 @@ from tensorhold.model.errors import InvalidDataError, NotFoundError, NoVersionEr
 from tensorhold.model.limits import MAX_INTEGER, MAX_PAGE
 from tensorhold.model.service import NamePage, VersionPage
 from tensorhold.model.versions import Ref, Version
-from tensorhold_server.catalog import rules, versions
+from tensorhold_server.catalog import clock, rules, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Part, log
@@ -74,7 +72,7 @@ class Listings(Part):
             if not records:
                 raise not_found(db, ref)
             ids = [record.id for record in records]
-            versions.move(db, ids, VersionState.DELETED, time.time() + parts.settings.read_grace)
+            versions.move(db, ids, VersionState.DELETED, clock.now() + parts.settings.read_grace)
             rules.stir(db, ref.name, upset=True)
             # The name leaves the listings, where an unseen rule would lie in wait for its next user.
             cleared = rules.change(db, ref.name, None) if everything else []

@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 
 from tensorhold.model.checksums import seal, unseal
 from tensorhold.model.errors import Error
+from tensorhold.model.parallel import run_all
 from tensorhold_server.blobs import COMMITS, TERMS, TOMBSTONES, Blobs
 from tensorhold_server.catalog import leases, rules, versions
 from tensorhold_server.catalog.leases import Lease
@@ -44,8 +45,8 @@ def write(
             remove_terms(blobs, [Rule(term.name, term.serial - 1, None).id])
     for record in committed:
         blobs.write_bytes(f"{COMMITS}/{record.id}", seal(record.as_committed), essential=True)
-    for version_id in deleted:
-        blobs.write_bytes(f"{TOMBSTONES}/{version_id}", b"", essential=True)
+    if keys := [f"{TOMBSTONES}/{version_id}" for version_id in deleted]:
+        run_all(lambda key: blobs.write_bytes(key, b"", essential=True), keys, blobs.at_once)
 
 
 def mend(parts: Parts) -> None:

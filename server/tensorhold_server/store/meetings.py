@@ -1,6 +1,5 @@
 """Distributed saves and loads: `Meetings` on the store."""
 
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
@@ -14,7 +13,7 @@ from tensorhold.model.manifest import PackIndex
 from tensorhold.model.meetings import Failure, SaveTask, Seat, Stage, Standing
 from tensorhold.model.service import Search, Upload
 from tensorhold.model.versions import Draft, Ref
-from tensorhold_server.catalog import meetings, versions
+from tensorhold_server.catalog import clock, meetings, versions
 from tensorhold_server.catalog.meetings import Meeting, SeatRow
 from tensorhold_server.store import seating
 from tensorhold_server.store.assembly import Plan, assemble, gather, share_out
@@ -94,7 +93,7 @@ class RankMeetings(Uploads, Reads):
         done = {Stage.GATHERING: meeting.joined, Stage.WORKING: meeting.delivered}.get(Stage(meeting.stage))
         with parts.activity.on(meeting.id, meeting.subject or meeting.id):
             if done == meeting.world_size:
-                with parts.activity.alone_on(f"meeting {meeting.id}") as alone:
+                with parts.activity.alone_among_servers(f"meeting {meeting.id}") as alone:
                     if alone:
                         self._advance(meeting)
             with parts.catalog.reading(at_one_moment=True) as db:
@@ -183,7 +182,7 @@ class RankMeetings(Uploads, Reads):
         with self.parts.catalog.writing() as db:
             if meetings.by_id(db, meeting.id).stage != Stage.GATHERING:
                 return False
-            meetings.update(db, meeting, stage=Stage.WORKING, changed=time.time(), **changes)
+            meetings.update(db, meeting, stage=Stage.WORKING, changed=clock.now(), **changes)
             meetings.set_plan(db, meeting.id, plan)
             for row, task in zip(rows, tasks, strict=True):
                 meetings.move_seat(db, row.nonce, Stage.WORKING, task)

@@ -1,7 +1,7 @@
 """Writing a pack while hashing it, reading ranges of one, and checking one against its index."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 
 from tensorhold.model.checksums import BlockHasher
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError, UnavailableError
@@ -9,7 +9,7 @@ from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.manifest import Layout, PackIndex
 from tensorhold.model.service import Ranges
 from tensorhold.model.streams import Chunk, ChunkReader, RangeReader, Reader, as_reader, fill, scratch
-from tensorhold_server.blobs import Blob, Blobs
+from tensorhold_server.blobs import Blob, Blobs, FarBlob
 from tensorhold_server.placement.devices import Segment
 from tensorhold_server.store.parts import pack_key
 
@@ -55,6 +55,25 @@ def garbled_in_memory() -> UnavailableError:
     return UnavailableError("the server's memory did not give back the bytes that were copied to it")
 
 
+def _across_gaps(blob: Blob, ranges: Ranges) -> Generator[memoryview, None, None]:
+    """The ranges' bytes, with one read for each run of ranges that lie close together."""
+    runs: list[Ranges] = []
+    for start, stop in ranges:
+        if not (runs and 0 <= start - runs[-1][-1][1] <= BLOCK_BYTES):
+            runs.append([])
+        runs[-1].append((start, stop))
+    for run in runs:
+        position, at = run[0][0], 0
+        for chunk in blob.chunks(position, run[-1][1]):
+            end = position + len(chunk)
+            while at < len(run) and run[at][0] < end:
+                yield chunk[max(run[at][0] - position, 0) : run[at][1] - position]
+                if run[at][1] > end:
+                    break
+                at += 1
+            position = end
+
+
 class BlobRanges:
     """Ranges of a blob, back to back. Whoever can use the blob's descriptor may send them from there."""
 
@@ -63,7 +82,8 @@ class BlobRanges:
             raise CorruptError(f"its pack has only {blob.size:,} bytes")
         self.descriptor = blob.descriptor
         self.ranges = ranges
-        self.chunks = (chunk for span in ranges for chunk in blob.chunks(*span))
+        in_turn = (chunk for span in ranges for chunk in blob.chunks(*span))
+        self.chunks = _across_gaps(blob, ranges) if isinstance(blob, FarBlob) else in_turn
         reader = ChunkReader(self.chunks) if blob.descriptor is None else RangeReader(blob.read_at, ranges)
         self.readinto = reader.readinto
 

@@ -51,7 +51,7 @@ class Parts:
         if self.disagreement:
             raise ConflictError(
                 f"the catalog is lost, old or another store's: {self.disagreement}. "
-                "Stop the server and run `tensorhold fsck --rebuild`"
+                "Stop the server, or all of a cluster, and run `tensorhold fsck --rebuild`"
             )
 
     def version(self, record: Record) -> Version:
@@ -77,6 +77,12 @@ class Parts:
 
     def manifest(self, record: Record) -> Manifest:
         return unseal(self.sealed_manifest(record), Manifest, f"the manifest of {record.version.label}")
+
+
+@contextlib.contextmanager
+def parts_on(settings: Settings, catalog: Catalog, blobs: Blobs) -> Iterator[Parts]:
+    with contextlib.closing(Memory(settings)) as memory, contextlib.closing(Lender(memory)) as lender:
+        yield Parts(settings, catalog, blobs, memory, lender)
 
 
 class Part:

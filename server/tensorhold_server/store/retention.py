@@ -1,6 +1,5 @@
 """Rules and holds: setting them, and deleting what they do not keep."""
 
-import time
 from collections.abc import Sequence
 
 from sqlalchemy import Connection
@@ -8,7 +7,7 @@ from sqlalchemy import Connection
 from tensorhold.model.names import check_name
 from tensorhold.model.versions import Keep, Ref, fresh_id
 from tensorhold.model.watching import Hold, hold_seconds
-from tensorhold_server.catalog import leases, rules, versions
+from tensorhold_server.catalog import clock, leases, rules, versions
 from tensorhold_server.catalog.leases import Lease
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.catalog.versions import Entry, Kind, Record
@@ -54,7 +53,7 @@ class Retention(Part):
 
 
 def lease_on(db: Connection, record: Record, seconds: float) -> Lease:
-    leases.put(db, lease := Lease(fresh_id(), record.name, record.number, 0, time.time() + seconds))
+    leases.put(db, lease := Lease(fresh_id(), record.name, record.number, 0, clock.now() + seconds))
     return lease
 
 
@@ -104,8 +103,7 @@ def _enforce(parts: Parts, due: rules.Due, now: float) -> bool:
             return True
         surplus = _unheld(db, due.name, surplus, now)
         deleted = _delete(parts, db, surplus[-_BATCH:], now)
-        if len(surplus) <= _BATCH:
-            rules.settle(db, due)
+        rules.settle(db, due, finished=len(surplus) <= _BATCH)
     if deleted:
         marks.leave(parts, deleted=deleted)
         log.info("rotated out", name=due.name, versions=[it.number for it in surplus[-_BATCH:]], rule=keep)

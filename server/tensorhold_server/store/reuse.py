@@ -4,14 +4,15 @@ Checksums guard against accidents, not forgers, so pieces are never shared betwe
 """
 
 import contextlib
-import time
+import itertools
 
 import numpy as np
 
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
 from tensorhold.model.manifest import PackIndex, to_column
+from tensorhold.model.parallel import run_all
 from tensorhold.model.service import NEW, SCATTERED, Reuse, Upload
-from tensorhold_server.catalog import health, holdings, uploads, versions
+from tensorhold_server.catalog import clock, health, holdings, uploads, versions
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store.packs import damaged_records
 from tensorhold_server.store.parts import Parts, log, pack_key
@@ -67,13 +68,18 @@ def _hold_intact(parts: Parts, upload: Upload, base: Record, indexes: list[PackI
         indexes = [index for index in indexes if pack_key(index.id) in available]
         holdings.hold(db, upload.id, {pack_key(index.id) for index in indexes} - held.keys())
     if base.durable:
-        indexes = [it for it in indexes if _is_intact(parts, it, available[pack_key(it.id)].verified)]
+        intact = run_all(
+            lambda it: _is_intact(parts, it, available[pack_key(it.id)].verified),
+            indexes,
+            parts.blobs.at_once,
+        )
+        indexes = list(itertools.compress(indexes, intact))
     copy = parts.memory.unfinished.get(upload.id)
     return {it.id for it in indexes if (copy and parts.memory.adopt(copy, it.id)) or base.durable}
 
 
 def _is_intact(parts: Parts, index: PackIndex, verified: float | None) -> bool:
-    if verified is not None and time.time() - verified < _TRUST_SECONDS:
+    if verified is not None and clock.now() - verified < _TRUST_SECONDS:
         with contextlib.suppress(NotFoundError, CorruptError), parts.blobs.open(pack_key(index.id)) as blob:
             if blob.size == index.layout.size and blob.modified <= verified:
                 return True
@@ -83,5 +89,5 @@ def _is_intact(parts: Parts, index: PackIndex, verified: float | None) -> bool:
             health.suspect(db, pack_key(index.id))
         return False
     with parts.catalog.writing() as db:
-        holdings.set_verified(db, pack_key(index.id), time.time())
+        holdings.set_verified(db, pack_key(index.id), clock.now())
     return True

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 from sqlalchemy import Connection
 
-from tensorhold_server.catalog import versions
+from tensorhold_server.catalog import clock, versions
 from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Kind, Record
 from tensorhold_server.store.chores import chore
@@ -35,7 +35,7 @@ class Pacer:
 
     def give_way(self, since: float) -> None:
         """Returns when the store is quiet, or the scan has rested in proportion to the work that it did."""
-        began, age = time.monotonic(), max(time.time() - since, 0)
+        began, age = time.monotonic(), max(clock.now() - since, 0)
         worked = min(began - self._working_since, _QUIET_SECONDS)
         until = began + max(_YIELD_SECONDS - age, worked * (19 if age < _OVERDUE_SECONDS else 1))
         while not self._stopping.is_set():
@@ -87,8 +87,9 @@ def scanner(parts: Parts) -> AbstractContextManager[None]:
     pacer = Pacer(parts, stopping)
 
     def work() -> bool:
-        while scan_next(parts, pacer.give_way):
-            parts.garbage_waiting.set()
+        with parts.activity.alone_among_servers("the scan") as alone:
+            while alone and scan_next(parts, pacer.give_way):
+                parts.garbage_waiting.set()
         return False
 
     return chore("scanner", work, parts.scan_waiting, _PAUSE_SECONDS, stopping)

@@ -1,14 +1,12 @@
 """The moves of a meeting, each inside a transaction that its caller holds."""
 
-import time
-
 import msgspec
 from sqlalchemy import Connection
 
 from tensorhold.model.errors import ConflictError, DeadlineError
 from tensorhold.model.meetings import FAILURE_NOTICE_SECONDS, Failure, Seat, Stage, Standing
 from tensorhold.model.versions import fresh_id
-from tensorhold_server.catalog import holdings, meetings, uploads, versions
+from tensorhold_server.catalog import clock, holdings, meetings, uploads, versions
 from tensorhold_server.catalog.meetings import Meeting, SeatRow
 
 _encode = msgspec.msgpack.encode
@@ -53,7 +51,7 @@ def take_seat(db: Connection, seat: Seat, message: bytes) -> tuple[SeatRow, list
         ended, meeting = [meeting.id], None
     if meeting is None:
         meeting = Meeting(
-            fresh_id(), key, name, seat.world.size, Stage.GATHERING, 0, 0, time.time(), None, None
+            fresh_id(), key, name, seat.world.size, Stage.GATHERING, 0, 0, clock.now(), None, None
         )
         meetings.add(db, meeting)
     row, joined = SeatRow(seat.nonce, meeting.id, rank, Stage.GATHERING), meeting.joined + 1
@@ -67,7 +65,7 @@ def take_seat(db: Connection, seat: Seat, message: bytes) -> tuple[SeatRow, list
 
 
 def _notice_is_over(meeting: Meeting) -> bool:
-    return time.time() - meeting.changed > FAILURE_NOTICE_SECONDS
+    return clock.now() - meeting.changed > FAILURE_NOTICE_SECONDS
 
 
 def end(db: Connection, meeting: Meeting, stage: Stage, outcome: bytes) -> Meeting:
@@ -79,7 +77,7 @@ def end(db: Connection, meeting: Meeting, stage: Stage, outcome: bytes) -> Meeti
     elif meeting.subject and uploads.remove(db, meeting.subject):
         holdings.release(db, meeting.subject)
     meetings.drop_bulk(db, meeting.id)
-    return meetings.update(db, meeting, stage=stage, outcome=outcome, changed=time.time())
+    return meetings.update(db, meeting, stage=stage, outcome=outcome, changed=clock.now())
 
 
 def overdue(db: Connection, meeting: Meeting) -> Failure:

@@ -4,7 +4,6 @@ A blob is registered, then written, then pointed at. The catalog's transaction i
 """
 
 import contextlib
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
@@ -18,7 +17,7 @@ from tensorhold.model.service import Receipt, Reuse, Upload, changed_while_sent
 from tensorhold.model.streams import Chunk, Reader
 from tensorhold.model.versions import Draft, Version, fresh_id
 from tensorhold_server.blobs import MANIFESTS
-from tensorhold_server.catalog import events, holdings, rules, uploads, versions
+from tensorhold_server.catalog import clock, events, holdings, rules, uploads, versions
 from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Kind, Record
 from tensorhold_server.store import arrivals, marks, placer
@@ -62,15 +61,15 @@ class Uploads(Part):
             # What goes to memory alone leaves nothing behind in a crash, so it is registered afterwards.
             copy = parts.memory.unfinished.get(upload.id)
             if registers_first := copy is None or copy.durable:
-                with parts.catalog.writing() as db:
+                with parts.catalog.writing(alone=False) as db:
                     durable = uploads.draft_of(db, upload).durable
                     _register(db, upload, [key])
             durable = registers_first and durable
             index = arrivals.take_pack(parts, upload.id, pack_id, layout, data, durable=durable)
-            with parts.catalog.writing() as db:
+            with parts.catalog.writing(alone=False) as db:
                 uploads.draft_of(db, upload)
                 _register(db, upload, [] if registers_first else [key])
-                holdings.mark_stored(db, {key: index.fingerprint}, time.time())
+                holdings.mark_stored(db, {key: index.fingerprint}, clock.now())
         return Receipt(pack_id, index.digests)
 
     def finish(self, upload: Upload, sealed_manifest: bytes) -> Version:
@@ -130,7 +129,12 @@ class Uploads(Part):
 
     def _open(self, db: Connection, draft: Draft) -> Upload:
         self.parts.require_agreement()
-        return uploads.add(db, draft, time.time() + self.parts.settings.upload_expiry)
+        if not draft.durable and self.parts.settings.is_cluster:
+            raise InvalidDataError(
+                "a cluster keeps no version in memory only (durable=False), since any request may reach any "
+                "server; save it as durable, with a place if reads should come from memory"
+            )
+        return uploads.add(db, draft, clock.now() + self.parts.settings.upload_expiry)
 
     def _commit(
         self,
@@ -146,7 +150,7 @@ class Uploads(Part):
         displaced: Sequence[str] = ()
         new_rule: Sequence[rules.Rule] = ()
         with parts.catalog.writing() as db:
-            now = time.time()
+            now = clock.now()
             if record := versions.by_id(db, upload.version_id):
                 self._drop_repeat(db, upload, record)
             else:

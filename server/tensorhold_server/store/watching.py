@@ -1,6 +1,5 @@
 """Telling watchers of commits. The watcher has the cursor, and the catalog has the events."""
 
-import time
 from concurrent.futures import Future
 
 import msgspec
@@ -9,7 +8,7 @@ from sqlalchemy import Connection
 from tensorhold.model.errors import MissedEventsError
 from tensorhold.model.limits import MAX_INTEGER
 from tensorhold.model.watching import Event, EventPage, Watch
-from tensorhold_server.catalog import events, leases, rules, versions
+from tensorhold_server.catalog import clock, events, leases, rules, versions
 from tensorhold_server.catalog.leases import Lease
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store import marks
@@ -97,7 +96,7 @@ def _event(parts: Parts, db: Connection, cursor: int, record: Record, lease: Lea
 def _hold_onward(db: Connection, watch: Watch, after: int) -> None:
     """Hold what is committed while the watcher is busy with the version before."""
     if watch.hold and watch.name is not None:
-        leases.put(db, Lease(watch.id, watch.name, min(after + 1, MAX_INTEGER), 1, time.time() + watch.hold))
+        leases.put(db, Lease(watch.id, watch.name, min(after + 1, MAX_INTEGER), 1, clock.now() + watch.hold))
         rules.stir(db, watch.name)
 
 
@@ -105,4 +104,4 @@ def _is_running_out(db: Connection, watch: Watch) -> bool:
     if watch.name is None or watch.hold is None:
         return False
     lease = leases.by_id(db, watch.id)
-    return lease is None or lease.until - time.time() < watch.hold / 2
+    return lease is None or lease.until - clock.now() < watch.hold / 2

@@ -1,0 +1,49 @@
+"""Whether this server should be sent requests. Anyone may ask, so the answer names no address or user."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+
+from tensorhold.model.errors import Error, UnavailableError
+from tensorhold_server.catalog import events
+from tensorhold_server.rest.exchange import Workers
+from tensorhold_server.rest.gate import problem
+from tensorhold_server.rest.listings import as_json
+from tensorhold_server.store import Store
+from tensorhold_server.store.parts import Parts, log
+
+_ANSWER_SECONDS = 3
+
+
+def _obstacle(parts: Parts) -> str | None:
+    part = "the catalog"
+    try:
+        with parts.catalog.reading() as db:
+            events.last_id(db)
+        part = "storage"
+        parts.blobs.probe()
+    except Error as error:
+        log.warning("not ready", error=str(error))
+        return f"{part} cannot be used just now; the server's log says why"
+    return "the catalog needs `tensorhold fsck --rebuild`" if parts.disagreement else None
+
+
+def readiness_routes(store: Store, workers: Workers) -> APIRouter:
+    router = APIRouter()
+    check: asyncio.Future[str | None] | None = None
+
+    @router.get("/readyz")
+    async def readyz() -> Response:
+        """Whether the store takes saves: catalog and storage answer and agree, and it is not stopping."""
+        nonlocal check
+        if check is None or check.done():  # callers share one, so a check that hangs takes one thread
+            check = asyncio.get_running_loop().run_in_executor(workers.quick, _obstacle, store.parts)
+        done, _ = await asyncio.wait([check], timeout=_ANSWER_SECONDS)
+        why = (
+            done.pop().result() if done else f"the catalog or storage has not answered in {_ANSWER_SECONDS} s"
+        )
+        if workers.patience.stopping:
+            why = "the server is stopping"
+        return problem(503, UnavailableError.code, why) if why else as_json({"status": "ok"})
+
+    return router
