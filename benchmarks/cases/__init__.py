@@ -5,6 +5,7 @@ from collections.abc import Callable
 from benchmarks.bench import Bench
 from benchmarks.cases import (
     blocked,
+    cluster,
     curl,
     files,
     gpu,
@@ -30,6 +31,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "memory-only": placed.run_memory_only,
     "same-host": placed.run_same_host,
     "gpu": gpu.run,
+    "cluster": cluster.run,
     "small": small.run,
     "curl": curl.run,
     "grpc": over_grpc.run,
@@ -40,4 +42,4 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu")]
-CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host", "grpc"}
+CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host", "grpc", "cluster"}

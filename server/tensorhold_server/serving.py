@@ -87,6 +87,8 @@ def serve(settings: Settings) -> None:
     given = settings.admin_token
     if given is not None and not (given.isascii() and given.isprintable()):
         raise InvalidDataError("TENSORHOLD_ADMIN_TOKEN must be printable ASCII, to fit in a header")
+    if settings.is_cluster and not given:
+        raise InvalidDataError("the servers of a cluster need TENSORHOLD_ADMIN_TOKEN, the same on each")
     _prepare_process()
     with open_store(settings) as store:
         uvloop.run(_serve_ports(settings, store))
@@ -136,7 +138,7 @@ async def _serve_ports(settings: Settings, store: Store) -> None:
             "serving",
             url=f"http://{target_of(address, port)}",
             grpc_url=f"grpc://{target_of(address, grpc_port.port)}",
-            data=str(settings.data),
+            data=settings.storage or str(settings.data),
             token_in="TENSORHOLD_ADMIN_TOKEN" if given else str(token_file),
         )
         try:

@@ -3,6 +3,7 @@
 import secrets
 
 from tensorhold.model.errors import ConflictError, DeniedError, Error
+from tensorhold_server.catalog import events
 from tensorhold_server.store import Store
 from tensorhold_server.store.parts import log
 
@@ -26,13 +27,18 @@ class Access:
             raise DeniedError("the token is wrong")
         return self._store
 
-    def is_ready(self) -> bool:
-        """Whether the store takes saves, which anyone may ask."""
+    def obstacle(self) -> str | None:
+        """Why the store takes no saves, if so. Anyone may ask, so it names no address or user."""
+        parts, part = self._store.parts, "the catalog"
         try:
-            self._store.parts.require_agreement()
-        except ConflictError:
-            return False
-        return True
+            with parts.catalog.reading() as db:
+                events.last_id(db)
+            part = "storage"
+            parts.blobs.probe()
+        except Error as error:
+            log.warning("not ready", error=str(error))
+            return f"{part} cannot be used just now; the server's log says why"
+        return "the catalog needs `tensorhold fsck --rebuild`" if parts.disagreement else None
 
 
 def reported(failure: Exception, path: str, *, in_mid_answer: bool = False) -> Error:

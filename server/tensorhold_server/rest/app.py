@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from tensorhold.model.errors import InvalidDataError, NotFoundError, UnavailableError
+from tensorhold.model.errors import InvalidDataError, NotFoundError
 from tensorhold_server.handling.access import Access
 from tensorhold_server.handling.queries import explain_faults
 from tensorhold_server.handling.workers import Workers
@@ -16,6 +16,7 @@ from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.gate import Gate, problem
 from tensorhold_server.rest.listings import as_json, listing_routes
 from tensorhold_server.rest.placement import placement_routes
+from tensorhold_server.rest.readiness import readiness_routes
 from tensorhold_server.rest.retention import retention_routes
 
 
@@ -34,18 +35,12 @@ def create_app(access: Access, workers: Workers) -> FastAPI:
     app.include_router(retention_routes(workers))
     app.include_router(placement_routes(workers))
     app.include_router(event_routes(workers))
+    app.include_router(readiness_routes(access, workers))
     app.add_middleware(Gate, access=access)
 
     @app.get("/healthz")
     async def healthz() -> Response:
         """Whether the process answers."""
-        return as_json({"status": "ok"})
-
-    @app.get("/readyz")
-    async def readyz() -> Response:
-        """Whether the store takes saves."""
-        if not access.is_ready():
-            return problem(503, UnavailableError.code, "the catalog needs `tensorhold fsck --rebuild`")
         return as_json({"status": "ok"})
 
     @app.exception_handler(RequestValidationError)
