@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tensorhold.client.base import SCHEME, bare_name
+from tensorhold.client.inspection import InspectionCalls
 from tensorhold.client.placement import PlacementCalls
 from tensorhold.client.retention import RetentionCalls
 from tensorhold.formats.paddle_options import PaddleLoad, PaddleSave, add_name_table
@@ -43,7 +44,7 @@ class Loaded(Version, frozen=True, kw_only=True):
     """With `healthy=True`, the newer versions that were passed over: the newest hundred, newest first."""
 
 
-class Client(RetentionCalls, PlacementCalls):
+class Client(RetentionCalls, PlacementCalls, InspectionCalls):
     """Saves to and loads from one server. Threads may share it, and a forked child may use it.
 
     Args:

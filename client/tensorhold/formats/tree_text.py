@@ -25,12 +25,12 @@ def export(source: Source, lossy: bool = False) -> Export:
     lines, size = [], 0
     for key, leaf in leaves(source.tree):
         label = "" if leaf is source.tree else f"{key!r}: "
-        lines.append(f"{label}{_text(source, leaf)}\n".encode())
+        lines.append(f"{label}{leaf_text(source, leaf)}\n".encode())
         check_limit("characters to print", size := size + len(lines[-1]), MAX_CHARACTERS, _ADVICE)
     return Export(source, [b"".join(lines)])
 
 
-def _text(source: Source, leaf: Node) -> str:
+def leaf_text(source: Source, leaf: Node) -> str:
     if type(leaf) is int:
         lod = source.tensors[leaf].lod
         return python_form(source, leaf, notes={"lod": [list(level) for level in lod]} if lod else None)

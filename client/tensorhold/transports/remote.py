@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from tensorhold.model.boxes import Box
+from tensorhold.model.inspection import DiffAsk, DiffPage, HeatMap, HeatMapAsk, HistoryAsk, HistoryPage, Pending, StatsAsk, StatsPage
 from tensorhold.model.manifest import Layout
 from tensorhold.model.meetings import Failure, Seat, Stage, Standing
 from tensorhold.model.places import DeviceList, Sharing
@@ -83,6 +84,18 @@ class RemoteService(ABC):
 
     def delete(self, ref: Ref, everything: bool) -> list[int]:
         return cast(list[int], self.call("delete", ref, everything))
+
+    def stats(self, ref: Ref, ask: StatsAsk) -> StatsPage | Pending:
+        return cast(StatsPage | Pending, self.call("stats", ref, ask))
+
+    def diff(self, old: Ref, new: Ref, ask: DiffAsk) -> DiffPage | Pending:
+        return cast(DiffPage | Pending, self.call("diff", old, new, ask))
+
+    def history(self, ref: Ref, ask: HistoryAsk) -> HistoryPage:
+        return cast(HistoryPage, self.call("history", ref, ask))
+
+    def heat_map(self, ref: Ref, ask: HeatMapAsk) -> HeatMap | Pending:
+        return cast(HeatMap | Pending, self.call("heat_map", ref, ask))
 
     def rule(self, name: str) -> Keep | None:
         return cast(Keep | None, self.call("rule", name))

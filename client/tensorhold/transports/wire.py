@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tensorhold.model import errors
+from tensorhold.model import errors, inspection
 from tensorhold.model.boxes import Box
 from tensorhold.model.limits import MAX_MANIFEST_BYTES, check_limit
 from tensorhold.model.manifest import Layout
@@ -30,8 +30,8 @@ ROUTE = "/v1/calls"
 MEDIA_TYPE = "application/vnd.tensorhold.call"
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 WAIT_SECONDS = 1.0
-"""For how long a server may hold back its answer to `wait` or `events`, or work on `search` or `place`."""
-LINGERING_CALLS = ("join", "wait", "events", "search", "place")
+"""For how long a server may hold back its answer to `wait` or `events`, or work on a call that repeats."""
+LINGERING_CALLS = ("join", "wait", "events", "search", "place", "stats", "diff", "history", "heat_map")
 TIDYING_CALLS = ("abort", "close")
 """Nobody should wait long for these: what they free expires anyway."""
 _LENGTH = struct.Struct("<Q")
@@ -65,6 +65,10 @@ CALLS = {
     "names": Call(tuple[str, str, int], NamePage),
     "versions": Call(tuple[str, int, int], VersionPage),
     "delete": Call(tuple[Ref, bool], list[int]),
+    "stats": Call(tuple[Ref, inspection.StatsAsk], inspection.StatsPage | inspection.Pending),
+    "diff": Call(tuple[Ref, Ref, inspection.DiffAsk], inspection.DiffPage | inspection.Pending),
+    "history": Call(tuple[Ref, inspection.HistoryAsk], inspection.HistoryPage),
+    "heat_map": Call(tuple[Ref, inspection.HeatMapAsk], inspection.HeatMap | inspection.Pending),
     "rule": Call(tuple[str], Keep | None),
     "set_rule": Call(tuple[str, Keep | None], None),
     "hold": Call(tuple[Ref, float], Hold),

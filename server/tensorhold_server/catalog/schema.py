@@ -78,7 +78,18 @@ blobs = Table(
     Column("fingerprint", LargeBinary),  # of a pack's index, as the pack arrived
     Column("verified", Double),
     Column("findings", LargeBinary),  # of the scan, for each of a pack's records
+    Column("moments", LargeBinary),  # the statistics of a pack's records
     Index("blobs_by_state", "state"),
+)
+
+# How far a diff, histogram or heat map has come. Any of them can be made again.
+analyses = Table(
+    "analyses",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("changed", Double, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("totals", LargeBinary, nullable=False),
 )
 
 # A holder is an upload's id, which its version inherits.

@@ -44,6 +44,11 @@ class Activity:
             if alone:
                 self._claimed.remove(subject)
 
+    def touch(self, subject: str) -> None:
+        """Keep it from collection for work that, unlike a transfer, nothing should give way to."""
+        with self._lock:
+            self._last_seen[subject] = time.time()
+
     def is_busy(self, subject: str) -> bool:
         return subject in self._busy
 

@@ -16,11 +16,14 @@ from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Kind, Record
 from tensorhold_server.store import marks
 from tensorhold_server.store.blocks import checked_blocks
+from tensorhold_server.store.measuring import Meter, dtype_codes
 from tensorhold_server.store.parts import Parts, log, pack_key
 from tensorhold_server.store.retention import displace
 
 _UNKNOWN, _CLEAN, _NAN = range(3)
 """A pack's findings have one of these for each record, for each kind of float that it was read as."""
+_MEASURING_SECONDS = 2.0
+"""The scan takes statistics as it goes until a version is this old. After that the verdict comes first."""
 _KEYS_KEPT = 10
 _KEY_CHARACTERS = 1000
 
@@ -32,6 +35,8 @@ class _Result(NamedTuple):
     """Both are tensors."""
     findings: dict[str, bytes] | None
     """If there are new ones."""
+    meter: Meter | None
+    """If it has new statistics."""
 
 
 def is_free_of_nan(manifest: Manifest, pack: bytes) -> bool:
@@ -55,6 +60,7 @@ class Examination:
         self._pace = pace
         self.packs: list[PackUse] = []
         self.verdict: Health | None = None
+        self.packs_measured = 0
         try:
             self._manifest = parts.manifest(record)
             self.packs = self._manifest.packs
@@ -75,6 +81,17 @@ class Examination:
     def _kinds(self) -> np.ndarray:
         return np.array([kind_of(spec.dtype) for spec in self._manifest.specs])
 
+    @cached_property
+    def _dtype_codes(self) -> np.ndarray:
+        return dtype_codes(self._manifest)
+
+    def _meter(self, use: PackUse) -> Meter | None:
+        if not self._pace or time.time() - self._record.created > _MEASURING_SECONDS:
+            return None
+        self.packs_measured += 1
+        meter = Meter(self._parts, use.index, use.records, self._dtype_codes[use.tensors])
+        return meter if meter.missing else None
+
     def _read_pack(self, use: PackUse) -> _Result:
         key, count = pack_key(use.index.id), len(use.index.layout.sizes)
         with self._parts.catalog.reading() as db:
@@ -88,7 +105,8 @@ class Examination:
             if found[kind][record] == _UNKNOWN:
                 found[kind][record] = _CLEAN
                 untested.setdefault(record, []).append(kind)
-        wanted = np.array(list(untested), np.int64) if self._pace else use.records
+        meter = self._meter(use)
+        wanted = np.array([*untested, *(meter.missing if meter else ())], np.int64) if self._pace else use.records
         damaged = set()
         for record, block in checked_blocks(self._parts, self._record, use.index, wanted, self._pace):
             if block is None:
@@ -97,6 +115,8 @@ class Examination:
             for kind in untested.get(record, ()):
                 if has_nan(kind, block):
                     found[kind][record] = _NAN
+            if meter:
+                meter.feed(record, block)
         with_nan = np.zeros(len(kinds), bool)
         for kind, column in found.items():
             with_nan |= (kinds == kind) & (np.frombuffer(column, np.uint8)[use.records] == _NAN)
@@ -105,12 +125,13 @@ class Examination:
             use.tensors[np.isin(use.records, list(damaged))].tolist(),
             use.tensors[with_nan].tolist(),
             known | {kind: bytes(column) for kind, column in found.items()} if untested else None,
+            meter,
         )
 
     def _conclude(self, results: Sequence[_Result], verdict: Health | None, faulty: list[int]) -> None:
         record, self.verdict = self._record, verdict
         is_news = verdict not in (None, record.health)
-        if not (is_news or any(result.findings or result.damaged for result in results)):
+        if not (is_news or any(result.findings or result.damaged or result.meter for result in results)):
             return
         keys = (
             [key[:_KEY_CHARACTERS] for key in self._manifest.keys_of(faulty)[:_KEYS_KEPT]] if faulty else []
@@ -119,8 +140,11 @@ class Examination:
             for result in results:
                 if result.damaged:
                     health.suspect(db, result.key)
-                elif result.findings:
+                    continue
+                if result.findings:
                     health.set_findings(db, result.key, result.findings)
+                if result.meter:
+                    result.meter.keep(db)
             if verdict is not None:
                 health.set_verdict(db, record, verdict, keys)
             # The memory of a deleted version is freed at once, even under the scan.

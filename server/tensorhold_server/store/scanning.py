@@ -1,8 +1,10 @@
 """The background scan: each version once, oldest first, giving way to transfers."""
 
+import functools
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from sqlalchemy import Connection
@@ -12,6 +14,7 @@ from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Kind, Record
 from tensorhold_server.store.chores import chore
 from tensorhold_server.store.examination import Examination
+from tensorhold_server.store.measuring import measure_rest
 from tensorhold_server.store.parts import Parts
 from tensorhold_server.store.policy import STEPLESS_KEPT
 
@@ -21,6 +24,7 @@ _PAUSE_SECONDS = 2.0
 _YIELD_SECONDS = 5
 _OVERDUE_SECONDS = 600
 """Under traffic a version waits, then gets a twentieth of the time, and when overdue, half of it."""
+_UNMEASURED_KEPT = 1000
 
 
 class _Stopped(Exception):
@@ -60,8 +64,11 @@ def _next_due(db: Connection) -> tuple[Record, float] | None:
     return oldest, oldest.created
 
 
-def scan_next(parts: Parts, give_way: Callable[[float], None]) -> bool:
-    """Scan a version that needs it. Returns whether there was one."""
+def scan_next(parts: Parts, give_way: Callable[[float], None], unmeasured: deque[Record] | None = None) -> bool:
+    """Scan a version that needs it. Returns whether there was one.
+
+    It joins `unmeasured` if its verdict came before all its statistics.
+    """
     with parts.catalog.reading() as db:
         due = None if parts.disagreement else _next_due(db)
     if due is None:
@@ -79,16 +86,40 @@ def scan_next(parts: Parts, give_way: Callable[[float], None]) -> bool:
         while examination.verdict is None and (not position or still_wanted()):
             examination.read(position, 1)
             position += 1
+        is_whole = examination.packs_measured == len(examination.packs)
+        if unmeasured is not None and examination.verdict in (Health.HEALTHY, Health.NAN) and not is_whole:
+            unmeasured.append(record)
     return True
+
+
+def measure_backlog(parts: Parts, give_way: Callable[[float], None], unmeasured: deque[Record]) -> Iterator[None]:
+    """Take the statistics that had to wait, newest first, with a pause after each pack."""
+    while unmeasured:
+        record = unmeasured.pop()
+        steps = measure_rest(parts, record, functools.partial(give_way, record.created))
+        while _is_live(parts, record) and next(steps, True) is None:
+            yield
+
+
+def _is_live(parts: Parts, record: Record) -> bool:
+    with parts.catalog.reading() as db:
+        return versions.is_live(db, record.id)
 
 
 def scanner(parts: Parts) -> AbstractContextManager[None]:
     stopping = threading.Event()
     pacer = Pacer(parts, stopping)
+    # What a restart loses of these is measured when it is asked for.
+    unmeasured: deque[Record] = deque(maxlen=_UNMEASURED_KEPT)
+    backlog: Iterator[None] = iter(())
 
     def work() -> bool:
-        while scan_next(parts, pacer.give_way):
+        nonlocal backlog
+        while scan_next(parts, pacer.give_way, unmeasured):
             parts.garbage_waiting.set()
-        return False
+        if next(backlog, True) is None:
+            return True
+        backlog = measure_backlog(parts, pacer.give_way, unmeasured)
+        return bool(unmeasured)
 
     return chore("scanner", work, parts.scan_waiting, _PAUSE_SECONDS, stopping)

@@ -53,6 +53,10 @@ def _all_keys(node: Node, key: keys.Key) -> Iterator[str]:
 def subtree(root: Node, key: str) -> Node:
     node, path = root, None
     for segment in key.split("/") if children(root) is not None or key else ():
+        # Most keys are strings with nothing to escape, and are found without spelling out their siblings.
+        if children(node) and node[0] in MAPPINGS and "~" not in segment and segment in node[1]:
+            node, path = node[2][node[1].index(segment)], keys.join(path, segment)
+            continue
         below, path = dict(keyed_children(node, path)), keys.join(path, segment)
         if path not in below:
             raise _unknown(root, key)

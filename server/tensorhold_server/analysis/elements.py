@@ -1,0 +1,73 @@
+"""Stored bytes as numbers that NumPy can work on, and runs of them that are treated at once.
+
+Many small tensors lie back to back in one array, and `starts` says where each run begins. No run is empty.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhold.model import dtypes
+from tensorhold.model.checksums import Integers
+
+Array = NDArray[Any]
+
+CHUNK_ELEMENTS = 1 << 17
+"""As float64 so many stay in the cache, and still outweigh the cost of NumPy's calls."""
+DTYPES = list(dtypes.WIDTHS)
+_PAIRED = "float4_e2m1fn_x2"
+
+
+def per_element(dtype: str) -> int:
+    """How many numbers one stored element holds."""
+    return 2 if dtype == _PAIRED else 1
+
+
+def decode(dtype: str, data: memoryview) -> Array:
+    """The exact values, as integers, or floats or complex numbers with at least 32 bits a part."""
+    values: Array
+    if dtype == "bfloat16":  # thrice as fast as a cast
+        values = np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view(np.float32)
+    elif dtype == "complex32":
+        values = np.frombuffer(data, "<f2").astype(np.float32).view(np.complex64)
+    elif dtype == "bool":
+        values = (np.frombuffer(data, np.uint8) != 0).view(np.uint8)
+    elif dtype == _PAIRED:
+        codes = np.frombuffer(data, np.uint8)
+        values = decode("float4_e2m1fn", np.stack([codes & 15, codes >> 4], 1).ravel().data)
+    else:
+        values = np.frombuffer(data, dtypes.to_numpy(dtype))
+        if dtype in ("int4", "uint4"):
+            values = values.astype(np.int8)
+        elif dtype.startswith("float") and values.itemsize < 4:
+            values = values.astype(np.float32)
+    return values
+
+
+def reals(dtype: str, data: memoryview) -> Array:
+    """As `decode`, with magnitudes for complex numbers."""
+    with np.errstate(all="ignore"):
+        values = decode(dtype, data)
+        if values.dtype.kind != "c":
+            return values
+        # The magnitude of NaN beside infinity would be infinity.
+        return np.where(np.isnan(values), np.nan, np.abs(values.astype(np.complex128, copy=False)))
+
+
+def count_runs(mask: Array, starts: Integers) -> Array:
+    total = np.count_nonzero(mask)
+    if len(starts) == 1 or not total:
+        return np.full(len(starts), total)
+    return np.add.reduceat(mask, starts, dtype=np.int64)
+
+
+def over_runs(values: Array, starts: Integers, length: int) -> Array:
+    """A value for each run, spread so that it broadcasts against the runs' elements."""
+    return values if len(starts) == 1 else np.repeat(values, np.diff(starts, append=length))
+
+
+def scale_for(peaks: Array) -> Array:
+    """Powers of two, by which division is exact, that bring these magnitudes to between 1 and 2."""
+    scales: Array = np.ldexp(0.5, np.frexp(peaks)[1])
+    return scales
