@@ -1,5 +1,6 @@
 """The gRPC server, with health and reflection. It shares the HTTP port's event loop and threads."""
 
+import asyncio
 import re
 import urllib.parse
 from typing import Any
@@ -92,7 +93,8 @@ class GrpcPort:
     async def start(self) -> None:
         """The empty service's health is that of the process, and the store's is whether it takes saves."""
         states = health_pb2.HealthCheckResponse
-        await self._health.set(SERVICE, states.SERVING if self._access.is_ready() else states.NOT_SERVING)
+        obstacle = await asyncio.to_thread(self._access.obstacle)
+        await self._health.set(SERVICE, states.NOT_SERVING if obstacle else states.SERVING)
         await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:
