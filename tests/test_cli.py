@@ -58,10 +58,15 @@ def test_show_gives_the_tree_or_a_tensor_of_a_name_or_a_file(cli, client, name):
         assert "float32" not in cli("show", where, "--depth", 1).out
         assert "[[3., 4., 5.]]" in cli("show", where, "model/w", "--slice", "1:").out
         found = cli("show", where, "--json").json
-        assert [(it["key"], it["shape"]) for it in found["tensors"]] == [("model/w", [2, 3]), ("model/b", [500])]
+        assert [(it["key"], it["shape"]) for it in found["tensors"]] == [
+            ("model/w", [2, 3]),
+            ("model/b", [500]),
+        ]
         assert found["values"] == {"epoch": "3"}
     assert "did you mean 'model/w'" in cli("show", name, "model/ww", code=3).err
-    assert "no file 'absent.safetensors', and nothing is stored" in cli("show", "absent.safetensors", code=3).err
+    assert (
+        "no file 'absent.safetensors', and nothing is stored" in cli("show", "absent.safetensors", code=3).err
+    )
     os.mkdir("folder")
     assert "write ./folder" in cli("show", "folder", code=3).err
 
@@ -178,7 +183,11 @@ def test_help_imports_nothing_slow():
 
 def test_the_shell_completes_stored_names(server, client):
     client.save(1, "completed/run")
-    asked = {"_TENSORHOLD_COMPLETE": "complete_bash", "COMP_WORDS": "tensorhold pull compl", "COMP_CWORD": "2"}
+    asked = {
+        "_TENSORHOLD_COMPLETE": "complete_bash",
+        "COMP_WORDS": "tensorhold pull compl",
+        "COMP_CWORD": "2",
+    }
     assert subprocess.check_output(COMMAND, env=server.environment | asked, text=True) == "completed/run\n"
 
 
@@ -186,6 +195,8 @@ def test_a_closed_pipe_is_no_error_message(server, client, name):
     client.save(STATE, name)
     reading, writing = os.pipe()
     os.close(reading)
-    done = subprocess.run([COMMAND, "show", name], env=server.environment, stdout=writing, stderr=subprocess.PIPE)
+    done = subprocess.run(
+        [COMMAND, "show", name], env=server.environment, stdout=writing, stderr=subprocess.PIPE
+    )
     os.close(writing)
     assert done.stderr == b""

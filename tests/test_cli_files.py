@@ -36,7 +36,10 @@ FILES = {
 @pytest.mark.parametrize("origin", FILES)
 def test_every_format_becomes_every_other(cli, name, origin):
     FILES[origin][0](dict(FLAT), f"in{origin}")
-    assert cli("push", f"in{origin}", name)[1:] == (f"Stored {name} version 1: 2 tensors, 88 B\n".encode(), "")
+    assert cli("push", f"in{origin}", name)[1:] == (
+        f"Stored {name} version 1: 2 tensors, 88 B\n".encode(),
+        "",
+    )
     for suffix, (_, load) in FILES.items():
         cli("pull", f"th://{name}", f"pulled{suffix}")
         cli("convert", f"in{origin}", f"converted{suffix}")
@@ -83,7 +86,9 @@ def test_pipes(cli, server, client, name):
     subprocess.run([COMMAND, "push", "-", name], env=server.environment, input=data, check=True)
     assert_same(dict(sorted(safetensors.numpy.load(cli("pull", name, "-").data).items())), FLAT)
     assert_same(np.load(io.BytesIO(cli("pull", name, "-", "--format", "npz").data))["b"], FLAT["b"])
-    assert_same(torch.load(io.BytesIO(cli("pull", name, "-", "--format", "torch").data))["b"].numpy(), FLAT["b"])
+    assert_same(
+        torch.load(io.BytesIO(cli("pull", name, "-", "--format", "torch").data))["b"].numpy(), FLAT["b"]
+    )
 
 
 def test_nothing_is_dropped_unless_lossy(cli, client, name):
@@ -135,7 +140,9 @@ def test_an_interrupted_pull_leaves_nothing(server, client, proxy, name, tmp_pat
 
 def test_pull_streams(server, client, name):
     client.save({"w": np.zeros(200 * 2**20, "uint8")}, name)
-    with subprocess.Popen([COMMAND, "pull", name, "-"], env=server.environment, stdout=subprocess.PIPE) as pull:
+    with subprocess.Popen(
+        [COMMAND, "pull", name, "-"], env=server.environment, stdout=subprocess.PIPE
+    ) as pull:
         assert sum(len(pull.stdout.read(2**20)) for _ in range(190)) == 190 * 2**20
         assert memory_kib(pull.pid, "VmHWM") < 120_000
         pull.stdout.read()

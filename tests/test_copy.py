@@ -77,7 +77,9 @@ def test_shards_and_each_ranks_values_stay(copy, client, target, name):
         list(pool.map(save, range(2)))
         list(pool.map(save, range(2)))
     assert [it["sent_bytes"] > 0 for it in copy(name)] == [True, False]
-    assert_same(target.load(name, version=2, rank=1, world_size=2), {"w": np.array([0, 0, 1, 1]), "cursor": 1})
+    assert_same(
+        target.load(name, version=2, rank=1, world_size=2), {"w": np.array([0, 0, 1, 1]), "cursor": 1}
+    )
 
 
 def test_a_file_cannot_drop_the_other_ranks_silently(cli, client, name):
@@ -100,7 +102,9 @@ def test_the_targets_retention_loses_nothing_that_the_source_has(copy, client, t
     for each in (client, target):  # step 3 goes once the target has applied its rule
         each.save(np.ones(2), name, step=4)
     for each in (client, target):
-        eventually(lambda each=each: [it.step for it in each.versions(name)] == [None, 1, None, None, None, 4])
+        eventually(
+            lambda each=each: [it.step for it in each.versions(name)] == [None, 1, None, None, None, 4]
+        )
 
 
 def test_a_broken_copy_carries_on(copy, other, client, target, name):

@@ -42,4 +42,14 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "startup": startup.run,
 }
 DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu")]
-CASES_ON_LARGE = {"large", "unchanged", "async", "ranks", "memory", "memory-only", "same-host", "grpc", "cluster"}
+CASES_ON_LARGE = {
+    "large",
+    "unchanged",
+    "async",
+    "ranks",
+    "memory",
+    "memory-only",
+    "same-host",
+    "grpc",
+    "cluster",
+}

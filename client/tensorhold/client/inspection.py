@@ -63,7 +63,9 @@ class InspectionCalls(BaseClient):
             Ref(bare_name(old if new is None else new), version, step),
             inspection.DiffAsk(keys=_patterns(keys), order=order, unchanged=bool(unchanged)),
         )
-        return Diff(first.old, first.new, first.counts, [it for page in (first, *rest) for it in page.changes])
+        return Diff(
+            first.old, first.new, first.counts, [it for page in (first, *rest) for it in page.changes]
+        )
 
     def history(self, name: str, key: str = "", *, sample: int = 0) -> list[Point]:
         """One tensor's statistics in each version of a name, or in `sample` versions spread evenly."""
@@ -71,7 +73,13 @@ class InspectionCalls(BaseClient):
         return list(inspection.history_points(self._service(), Ref(bare_name(name)), ask))
 
     def heat_map(
-        self, name: str, key: str = "", *, version: int | None = None, step: int | None = None, cells: int = 128
+        self,
+        name: str,
+        key: str = "",
+        *,
+        version: int | None = None,
+        step: int | None = None,
+        cells: int = 128,
     ) -> HeatMap:
         """A tensor as a matrix, pooled by the server into at most `cells` cells on each side."""
         ref, ask = Ref(bare_name(name), version, step), inspection.HeatMapAsk(key, cells)

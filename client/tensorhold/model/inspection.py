@@ -22,7 +22,9 @@ def _settle(ask: msgspec.Struct, field: str, least: int, most: int | None = None
     given = getattr(ask, field)
     number = whole_number(field, given, least)
     if number is None or (most is not None and number > most):
-        raise InvalidDataError(f"{field} must be from {least}{f' to {most:,}' if most else ' up'}, not {given}")
+        raise InvalidDataError(
+            f"{field} must be from {least}{f' to {most:,}' if most else ' up'}, not {given}"
+        )
     msgspec.structs.force_setattr(ask, field, number)
 
 

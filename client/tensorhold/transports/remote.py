@@ -6,7 +6,17 @@ from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from tensorhold.model.boxes import Box
-from tensorhold.model.inspection import DiffAsk, DiffPage, HeatMap, HeatMapAsk, HistoryAsk, HistoryPage, Pending, StatsAsk, StatsPage
+from tensorhold.model.inspection import (
+    DiffAsk,
+    DiffPage,
+    HeatMap,
+    HeatMapAsk,
+    HistoryAsk,
+    HistoryPage,
+    Pending,
+    StatsAsk,
+    StatsPage,
+)
 from tensorhold.model.manifest import Layout
 from tensorhold.model.meetings import Failure, Seat, Stage, Standing
 from tensorhold.model.places import DeviceList, Sharing

@@ -79,7 +79,10 @@ def merge(groups: Integers, rows: Array) -> tuple[Integers, Array]:
     merged, counted = np.zeros(len(starts), rows.dtype), rows["finite"] > 0
     for name in _COUNTS:
         merged[name] = np.add.reduceat(rows[name], starts)
-    for name, pick, neutral in (("min", np.minimum, rows["min"].max()), ("max", np.maximum, rows["max"].min())):
+    for name, pick, neutral in (
+        ("min", np.minimum, rows["min"].max()),
+        ("max", np.maximum, rows["max"].min()),
+    ):
         extremes = pick.reduceat(np.where(counted, rows[name], neutral), starts)
         merged[name] = np.where(merged["finite"], extremes, 0)
     leans = np.where(counted, (_pivots(rows) - each(_pivots(merged))).astype(float) + rows["lean"], 0)
@@ -96,6 +99,12 @@ def figures(row: tuple[Any, ...]) -> dict[str, Any]:
     """A row as the numbers that users see."""
     finite, nans, infinities, zeros, low, high, lean, std = row
     mean = min(max(low, 0), high) + lean
-    found = {"min": low, "max": high, "mean": mean, "std": std, "norm": math.sqrt(finite) * math.hypot(mean, std)}
+    found = {
+        "min": low,
+        "max": high,
+        "mean": mean,
+        "std": std,
+        "norm": math.sqrt(finite) * math.hypot(mean, std),
+    }
     counts = {"count": finite + nans + infinities, "nans": nans, "infinities": infinities, "zeros": zeros}
     return counts | (found if finite else dict.fromkeys(found))

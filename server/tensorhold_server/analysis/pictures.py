@@ -25,7 +25,7 @@ def bin_counts(values: Array, edges: Array) -> Array:
 
 
 class Grid:
-    """A tensor as a matrix, cut into cells. Its first axis longer than 1 gives the rows; a vector is one row."""
+    """A tensor as a matrix, cut into cells. Rows are its first axis longer than 1; a vector is one row."""
 
     def __init__(self, shape: Shape, numbers_per_element: int, most: int) -> None:
         first, *rest = [length for length in shape if length != 1] or [1]
@@ -47,7 +47,10 @@ class Grid:
         for box in cover(self.shape, offset, offset + len(values)):
             block, values = values[: box.size].reshape(box.shape).astype(float), values[box.size :]
             (top, bottom), (left, right) = box.spans
-            (row, row_starts), (column, starts) = _cut(self.row_edges, top, bottom), _cut(self.column_edges, left, right)
+            (row, row_starts), (column, starts) = (
+                _cut(self.row_edges, top, bottom),
+                _cut(self.column_edges, left, right),
+            )
             for at, (start, stop) in enumerate(itertools.pairwise([*row_starts, bottom - top]), row):
                 self._add_band(self.cells[at, column : column + len(starts)], block[start:stop], starts)
 

@@ -43,4 +43,6 @@ def version_numbers(db: Connection, name: str) -> Sequence[int]:
 
 
 def number_before(db: Connection, name: str, number: int) -> int | None:
-    return db.scalar(_NUMBERS.where(_v.number < number).order_by(_v.number.desc()).limit(1), {"name": name})
+    earlier = _NUMBERS.where(_v.number < number).order_by(_v.number.desc()).limit(1)
+    found: int | None = db.scalar(earlier, {"name": name})
+    return found

@@ -2,7 +2,7 @@
 
 import secrets
 
-from tensorhold.model.errors import ConflictError, DeniedError, Error
+from tensorhold.model.errors import DeniedError, Error
 from tensorhold_server.catalog import events
 from tensorhold_server.store import Store
 from tensorhold_server.store.parts import log

@@ -4,14 +4,11 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
-from tensorhold.model.errors import Error, UnavailableError
-from tensorhold_server.catalog import events
+from tensorhold.model.errors import UnavailableError
 from tensorhold_server.handling.access import Access
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest.gate import problem
 from tensorhold_server.rest.listings import as_json
-from tensorhold_server.store import Store
-from tensorhold_server.store.parts import Parts, log
 
 _ANSWER_SECONDS = 3
 

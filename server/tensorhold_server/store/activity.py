@@ -57,6 +57,7 @@ class Activity:
     def at_rest(self, doomed: dict[str, bool]) -> list[str]:
         """Those of these blobs that nobody is writing. Each comes with whether it is known to be written."""
         return [key for key in doomed if not self.is_busy(key)]
+
     def touch(self, subject: str) -> None:
         """Keep it from collection for work that, unlike a transfer, nothing should give way to."""
         with self._lock:

@@ -85,7 +85,7 @@ class Examination:
         return dtype_codes(self._manifest)
 
     def _meter(self, use: PackUse) -> Meter | None:
-        if not self._pace or time.time() - self._record.created > _MEASURING_SECONDS:
+        if not self._pace or clock.now() - self._record.created > _MEASURING_SECONDS:
             return None
         self.packs_measured += 1
         meter = Meter(self._parts, use.index, use.records, self._dtype_codes[use.tensors])
@@ -105,7 +105,9 @@ class Examination:
                 found[kind][record] = _CLEAN
                 untested.setdefault(record, []).append(kind)
         meter = self._meter(use)
-        wanted = np.array([*untested, *(meter.missing if meter else ())], np.int64) if self._pace else use.records
+        wanted = (
+            np.array([*untested, *(meter.missing if meter else ())], np.int64) if self._pace else use.records
+        )
         damaged = set()
         for record, block in checked_blocks(self._parts, self._record, use.index, wanted, self._pace):
             if block is None:

@@ -85,7 +85,10 @@ class Meter:
         self._known |= analyses.moments(db, self._key)
         for dtype, measured in self._rows.items():
             rows = np.frombuffer(b"".join(it.tobytes() for it in measured), row_type(dtype))
-            records, rows = map(np.concatenate, zip(self._kept(dtype), merge(np.array(self._owners[dtype]), rows), strict=True))
+            records, rows = map(
+                np.concatenate,
+                zip(self._kept(dtype), merge(np.array(self._owners[dtype]), rows), strict=True),
+            )
             records, firsts = np.unique(records, return_index=True)
             self._known[dtype] = (to_column(records), rows[firsts].tobytes())
         analyses.set_moments(db, self._key, self._known)

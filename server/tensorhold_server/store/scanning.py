@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 
 from sqlalchemy import Connection
 
+from tensorhold.model.limits import STEPLESS_KEPT
 from tensorhold_server.catalog import clock, versions
 from tensorhold_server.catalog.schema import Health
 from tensorhold_server.catalog.versions import Kind, Record
@@ -16,7 +17,6 @@ from tensorhold_server.store.chores import chore
 from tensorhold_server.store.examination import Examination
 from tensorhold_server.store.measuring import measure_rest
 from tensorhold_server.store.parts import Parts
-from tensorhold.model.limits import STEPLESS_KEPT
 
 _QUIET_SECONDS = 0.1
 """A transfer is over when nothing has moved for this long."""
@@ -64,7 +64,9 @@ def _next_due(db: Connection) -> tuple[Record, float] | None:
     return oldest, oldest.created
 
 
-def scan_next(parts: Parts, give_way: Callable[[float], None], unmeasured: deque[Record] | None = None) -> bool:
+def scan_next(
+    parts: Parts, give_way: Callable[[float], None], unmeasured: deque[Record] | None = None
+) -> bool:
     """Scan a version that needs it. Returns whether there was one.
 
     It joins `unmeasured` if its verdict came before all its statistics.
@@ -92,7 +94,9 @@ def scan_next(parts: Parts, give_way: Callable[[float], None], unmeasured: deque
     return True
 
 
-def measure_backlog(parts: Parts, give_way: Callable[[float], None], unmeasured: deque[Record]) -> Iterator[None]:
+def measure_backlog(
+    parts: Parts, give_way: Callable[[float], None], unmeasured: deque[Record]
+) -> Iterator[None]:
     """Take the statistics that had to wait, newest first, with a pause after each pack."""
     while unmeasured:
         record = unmeasured.pop()

@@ -12,7 +12,18 @@ import numpy as np
 from tensorhold.model.checksums import Integers
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
 from tensorhold.model.inspection import (
-    DiffAsk, DiffPage, HeatMap, HeatMapAsk, Histogram, HistoryAsk, HistoryPage, Pending, Point, StatsAsk, StatsPage, TensorStats,
+    DiffAsk,
+    DiffPage,
+    HeatMap,
+    HeatMapAsk,
+    Histogram,
+    HistoryAsk,
+    HistoryPage,
+    Pending,
+    Point,
+    StatsAsk,
+    StatsPage,
+    TensorStats,
 )
 from tensorhold.model.versions import Ref
 from tensorhold_server.analysis.elements import per_element, reals
@@ -88,7 +99,9 @@ class Inspection(Part):
             if old == Ref(new.name):
                 with self.parts.catalog.reading() as db:
                     if (number := analyses.number_before(db, new.name, after.number)) is None:
-                        raise NotFoundError(f"there is no version before {after.version.label} to compare it with")
+                        raise NotFoundError(
+                            f"there is no version before {after.version.label} to compare it with"
+                        )
                 old = Ref(new.name, number)
             records = self._inspected(old), after
             found = self._pairings(*(self._views(it.as_committed) for it in records)).compare(ask, turn)
@@ -149,7 +162,9 @@ class Inspection(Part):
         return Point(record.number, record.step, found)
 
 
-def _add_histograms(view: View, tensors: Integers, found: list[TensorStats], bins: int, turn: Turn) -> float | None:
+def _add_histograms(
+    view: View, tensors: Integers, found: list[TensorStats], bins: int, turn: Turn
+) -> float | None:
     """Returns the share that is done, if the turn ends first."""
     edges = [bin_edges(float(it.min or 0), float(it.max or 0), bins) for it in found]
     counts = np.zeros((len(found), bins), np.int64)
@@ -163,5 +178,7 @@ def _add_histograms(view: View, tensors: Integers, found: list[TensorStats], bin
     if (done := Fold(f"histogram {bins}", [(view, tensors)]).run(counts, add, turn)) is None:
         for at, stats in enumerate(found):
             histogram = Histogram(edges[at].tolist(), counts[at, : len(edges[at]) - 1].tolist())
-            found[at] = msgspec.structs.replace(stats, histogram=Histogram([], []) if stats.min is None else histogram)
+            found[at] = msgspec.structs.replace(
+                stats, histogram=Histogram([], []) if stats.min is None else histogram
+            )
     return done

@@ -1,4 +1,4 @@
-"""The difference of two versions: first from their manifests, and then from the elements that it leaves open."""
+"""The difference of two versions: from their manifests, and then from the elements if need be."""
 
 import functools
 
@@ -27,7 +27,9 @@ def _fingerprints(manifest: Manifest) -> list[int]:
     found = [0] * len(manifest.tensor_sizes)
     for use in manifest.packs:
         digests, boxes = use.index.record_digests(), manifest.partial_boxes(use)
-        for piece, (tensor, record) in enumerate(zip(use.tensors.tolist(), use.records.tolist(), strict=True)):
+        for piece, (tensor, record) in enumerate(
+            zip(use.tensors.tolist(), use.records.tolist(), strict=True)
+        ):
             place = to_column(box.offset + box.shape) if (box := boxes.get(piece)) else b""
             found[tensor] ^= int.from_bytes(digest(place + digests[record]))
     return found
@@ -78,7 +80,9 @@ class Pairing:
         self._statuses, self._old_tensors, self._new_tensors = rows.T
         self._chosen = functools.lru_cache(4)(functools.partial(choose, self._keys))
 
-    def _judge(self, before: int, after: int, old_prints: list[int], new_prints: list[int]) -> tuple[int, int, int]:
+    def _judge(
+        self, before: int, after: int, old_prints: list[int], new_prints: list[int]
+    ) -> tuple[int, int, int]:
         """The status as far as the manifests tell, and the two tensors if their elements must be read."""
         if _ABSENT in (before, after):
             return _ADDED if before == _ABSENT else _REMOVED, _ABSENT, _ABSENT
@@ -106,7 +110,9 @@ class Pairing:
         has_figures, relative = is_read & (statuses != _UNCHANGED), relative_changes(totals)
         order = np.arange(len(chosen))
         if ask.order != "tree":
-            sizes = (totals["largest"], relative) if ask.order == "relative" else (relative, totals["largest"])
+            sizes = (
+                (totals["largest"], relative) if ask.order == "relative" else (relative, totals["largest"])
+            )
             order = np.lexsort((statuses, -sizes[0], -sizes[1], totals["nonfinite"] == 0))
         order = order if ask.unchanged else order[statuses[order] != _UNCHANGED]
         page = []
@@ -114,7 +120,9 @@ class Pairing:
             entry, (_, differing, nonfinite, largest, *_) = chosen[at], totals[at].item()
             old, new = (_leaf(view, it[entry]) for view, it in zip(self._views, self._leaves, strict=True))
             figures = (largest, float(relative[at]), differing, nonfinite) if has_figures[at] else ()
-            page.append(Change(self._keys[entry], STATUSES[statuses[at]], old, new, self._ranks[entry], *figures))
+            page.append(
+                Change(self._keys[entry], STATUSES[statuses[at]], old, new, self._ranks[entry], *figures)
+            )
         counts = np.bincount(statuses, minlength=len(STATUSES)).tolist()
         return dict(zip(STATUSES, counts, strict=True)), len(order), page
 

@@ -83,7 +83,9 @@ class Fold:
         return kept[0]
 
     def _touched(self, start: int, stop: int) -> slice:
-        return slice(int(np.searchsorted(self._bounds, start, "right")) - 1, int(np.searchsorted(self._bounds, stop)))
+        return slice(
+            int(np.searchsorted(self._bounds, start, "right")) - 1, int(np.searchsorted(self._bounds, stop))
+        )
 
     def _window_stop(self, start: int) -> int:
         first = self._touched(start, start).start
@@ -97,8 +99,12 @@ class Fold:
             high = min(low + CHUNK_ELEMENTS, stop)
             touched = self._touched(low, high)
             starts = self._bounds[touched] - low
-            sides = [(it, data[(low - start) * WIDTHS[it] : (high - start) * WIDTHS[it]]) for it, data in window]
-            yield Chunk(self._items[touched], self._counts[touched], np.maximum(starts, 0), -int(starts[0]), sides)
+            sides = [
+                (it, data[(low - start) * WIDTHS[it] : (high - start) * WIDTHS[it]]) for it, data in window
+            ]
+            yield Chunk(
+                self._items[touched], self._counts[touched], np.maximum(starts, 0), -int(starts[0]), sides
+            )
 
     def _read(self, view: View, tensors: Integers, start: int, stop: int) -> tuple[str, memoryview]:
         touched = self._touched(start, stop)

@@ -12,7 +12,7 @@ _REST_RATIO = 3
 
 
 class Turn:
-    """One call's share of the work. A call that finds all it needs never takes it, and so waits for nobody."""
+    """One call's share of the work. A call that finds all it needs never takes it, and waits for nobody."""
 
     def __init__(self, lock: threading.Lock, activity: Activity) -> None:
         self._lock, self._activity = lock, activity

@@ -62,7 +62,9 @@ class View:
     def __init__(self, parts: Parts, record: Record) -> None:
         self.parts, self.record = parts, record
         # It serves its own source, since a read through the store would count as a load to give way to.
-        self.source = StoredSource(cast(Service, self), Opened(record.version, parts.sealed_manifest(record), {}))
+        self.source = StoredSource(
+            cast(Service, self), Opened(record.version, parts.sealed_manifest(record), {})
+        )
         self.manifest = self.source.manifest
         self.codes = dtype_codes(self.manifest)
         self._rows = np.zeros(len(self.codes), row_type("float64"))
@@ -143,7 +145,9 @@ class View:
             try:
                 blob = stack.enter_context(self.parts.open_pack(self.record.holder, pack_id))
             except NotFoundError as error:
-                raise (CorruptError(str(error)) if self.record.durable else lost(self.record.version)) from None
+                raise (
+                    CorruptError(str(error)) if self.record.durable else lost(self.record.version)
+                ) from None
             yield stack.enter_context(contextlib.closing(BlobRanges(blob, ranges)))
 
     def report_damage(self, version_id: str, pack_id: str) -> None:
