@@ -1,0 +1,64 @@
+# The targets are `cpu`, which is the default, and `cuda`. Build from the root of the checkout.
+ARG BASE=debian:bookworm-20261027-slim
+
+FROM $BASE AS python
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends ca-certificates python3 tini \
+ && rm -rf /var/lib/apt/lists/*
+
+# pip has an environment of its own, and stays out of the images.
+FROM python AS builder
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends python3-venv \
+ && python3 -m venv /opt/pip \
+ && python3 -m venv --without-pip /opt/tensorhold
+ENV PATH=/opt/pip/bin:$PATH \
+    PIP_CONSTRAINT="/source/requirements/constraints.txt /source/requirements/image.txt" \
+    PIP_NO_CACHE_DIR=1 \
+    PIP_ONLY_BINARY=:all: \
+    PIP_PYTHON=/opt/tensorhold/bin/python
+WORKDIR /source
+COPY requirements/constraints.txt requirements/image.txt requirements/
+COPY pyproject.toml ./
+
+# An empty project brings the dependencies, so a change to the source does not install them again.
+FROM builder AS cpu-packages
+RUN mkdir -p client/tensorhold server/tensorhold_server \
+ && touch README.md \
+ && pip install '.[cluster]' \
+ && pip uninstall --yes tensorhold
+
+FROM cpu-packages AS cuda-packages
+ARG CUDA=13
+COPY requirements/image-cuda$CUDA.txt requirements/
+RUN pip install --constraint requirements/image-cuda$CUDA.txt ".[cuda$CUDA]" \
+ && pip uninstall --yes tensorhold
+
+FROM builder AS product
+COPY . .
+RUN pip install --no-deps --prefix /product .
+
+FROM python AS runtime
+RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home --shell /usr/sbin/nologin tensorhold \
+ && install --directory --owner 10001 --group 10001 --mode 700 /data
+COPY docker/healthcheck.py /opt/healthcheck.py
+ENV PATH=/opt/tensorhold/bin:$PATH \
+    TENSORHOLD_DATA=/data \
+    TENSORHOLD_HOST=0.0.0.0
+USER 10001:10001
+VOLUME /data
+EXPOSE 7470 7471
+HEALTHCHECK --interval=10s --timeout=10s --start-period=2m CMD ["python3", "-I", "/opt/healthcheck.py"]
+# Process 1 ignores SIGTERM until it has a handler, so without tini a starting server could not be stopped.
+ENTRYPOINT ["tini", "-s", "--", "tensorhold"]
+CMD ["serve"]
+
+# The server runs no kernel. It needs CuPy and the host's driver, and no CUDA toolkit.
+FROM runtime AS cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=cuda-packages /opt/tensorhold /opt/tensorhold
+COPY --from=product /product /opt/tensorhold
+
+FROM runtime AS cpu
+COPY --from=cpu-packages /opt/tensorhold /opt/tensorhold
+COPY --from=product /product /opt/tensorhold

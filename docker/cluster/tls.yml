@@ -1,0 +1,18 @@
+# Admits other hosts, and only with TLS:
+#   docker compose -f docker/cluster/docker-compose.yml -f docker/cluster/tls.yml up
+services:
+  server-1: &server
+    environment:
+      TENSORHOLD_INSECURE: "0"
+      TENSORHOLD_TLS_CERT: /tls/cert.pem
+      TENSORHOLD_TLS_KEY: /tls/key.pem
+    volumes:
+      - ${TENSORHOLD_TLS_FOLDER:?give the full path of the folder with cert.pem and key.pem}:/tls:ro
+  server-2: *server
+
+  balancer:
+    environment:
+      SERVERS_USE_TLS: "1"
+    ports:
+      - ${TENSORHOLD_ADDRESS:?give this host's IP address on the trainers' network}:${TENSORHOLD_HTTP_PORT:-7470}:7470
+      - ${TENSORHOLD_ADDRESS}:${TENSORHOLD_GRPC_PORT:-7471}:7471
