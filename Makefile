@@ -10,7 +10,7 @@ CHECKERS := $(abspath $(VENV))/checkers
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks retention watch)
 
-.PHONY: demo serve test test-gpu lint protos bench clean
+.PHONY: demo serve test test-gpu test-containers lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,14 @@ test-gpu: $(if $(OFFLINE),,$(VENV)/.needs-test)
 	@$(GPU_PYTHON) -c 'import sys; from tensorhold_server.placement.cuda import find_gpus; sys.exit(find_gpus(None)[1])'
 	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/test_gpu.py tests/test_placement.py tests/test_same_host.py
 	$(GPU_PYTHON) -m benchmarks --cases gpu --contenders tensorhold --host-network --rounds 3 $(ARGS)
+
+# As root, with the programs that docs/containers.md names. The containers get a network that leads nowhere.
+test-containers: export PATH := $(PATH):$(CHECKERS)/bin:/usr/sbin
+test-containers: $(VENV)/.needs-test $(CHECKERS)
+	test -d "$(TOOLS)/images/programs" || micromamba create --quiet --yes --prefix "$(TOOLS)/images/programs" \
+		--channel conda-forge seaweedfs=4.18 postgresql=17
+	$(BIN)/python -m tests.containers.images
+	unshare --net --mount $(BIN)/python -m pytest tests/containers/check_*.py $(ARGS)
 
 lint: export PATH := $(PATH):$(CHECKERS)/bin
 lint: $(VENV)/.needs-lint $(CHECKERS)
@@ -64,10 +72,11 @@ $(VENV)/.needs-%: requirements/%.txt $(VENV)/.product
 	$(INSTALL) --requirement $<
 	@touch $@
 
-# Without micromamba, buf and grpcurl must be on the PATH.
+# Without micromamba, buf, grpcurl and docker-compose must be on the PATH.
 $(CHECKERS): | $(VENV)/.product
 	@if command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3; fi
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3 \
+			docker-compose=5.5.1; fi
 
 # In a folder of its own, which two tests put first on their path.
 $(VENV)/.oldest-protobuf: requirements/oldest-protobuf.txt $(VENV)/.product

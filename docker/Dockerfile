@@ -41,7 +41,7 @@ RUN pip install --no-deps --prefix /product .
 FROM python AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home --shell /usr/sbin/nologin tensorhold \
  && install --directory --owner 10001 --group 10001 --mode 700 /data
-COPY docker/healthcheck.py /opt/healthcheck.py
+COPY --chmod=644 docker/healthcheck.py /opt/healthcheck.py
 ENV PATH=/opt/tensorhold/bin:$PATH \
     TENSORHOLD_DATA=/data \
     TENSORHOLD_HOST=0.0.0.0

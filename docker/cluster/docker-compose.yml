@@ -76,6 +76,7 @@ services:
       AWS_ENDPOINT: http://seaweedfs:8333
       AWS_REGION: us-east-1
       AWS_ACCESS_KEY_ID: tensorhold
+      NO_PROXY: seaweedfs
       # Uploads that wait for a buffer go to the image's volume, since /tmp is memory.
       TMPDIR: /data
     volumes:
