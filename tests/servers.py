@@ -61,11 +61,12 @@ class Server:
 
         def ports():
             assert self.process.poll() is None, self.log
-            return re.search(r"event=serving url=http://127.0.0.1:(\d+) grpc_url=\S+:(\d+) ", self.log)
+            return re.search(r"event=serving url=\S+:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
         self.port, self.grpc_port = map(int, eventually(ports).groups())
         self.ports = {"http": self.port, "grpc": self.grpc_port}
-        self.urls = {scheme: f"{scheme}://127.0.0.1:{port}" for scheme, port in self.ports.items()}
+        secure = "s" * ("TENSORHOLD_TLS_CERT" in self._settings)
+        self.urls = {scheme: f"{scheme}{secure}://127.0.0.1:{port}" for scheme, port in self.ports.items()}
         self.url = self.urls["http"]
         return self
 
@@ -93,7 +94,7 @@ class Server:
         self.remove()
 
     def client(self, transport=None, **options):
-        return tensorhold.Client(self.urls[transport or self.transport], token=self.token, **options)
+        return tensorhold.Client(self.urls[transport or self.transport], **{"token": self.token, **options})
 
     @property
     def environment(self):
@@ -109,8 +110,8 @@ class Server:
     def bulk_files(self):
         return self.files("packs", "manifests", "unfinished")
 
-    def curl(self, path, *options, **run_options):
-        authorization = ["-H", f"Authorization: Bearer {self.token}"]
+    def curl(self, path, *options, token=None, **run_options):
+        authorization = ["-H", f"Authorization: Bearer {token or self.token}"]
         command = ["curl", "-sS", "-m", "120", *authorization, *map(str, options), f"{self.url}{path}"]
         return subprocess.run(command, capture_output=True, **run_options)
 

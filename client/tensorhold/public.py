@@ -14,12 +14,14 @@ from tensorhold.api import (
 from tensorhold.client import Client, Loaded
 from tensorhold.formats.dtype_pairs import to_complex_dtype, to_real_dtype
 from tensorhold.formats.var_desc import VarDesc, VarKindError, VarType, load_var_descs
+from tensorhold.model.access import NewToken, Token
 from tensorhold.model.errors import (
     ConflictError,
     CorruptError,
     DeadlineError,
     DeniedError,
     Error,
+    ForbiddenError,
     InvalidDataError,
     MissedEventsError,
     NoSpaceError,
@@ -46,12 +48,14 @@ __all__ = [
     "DeviceUse",
     "Error",
     "Event",
+    "ForbiddenError",
     "Hold",
     "Info",
     "InvalidDataError",
     "Keep",
     "Loaded",
     "MissedEventsError",
+    "NewToken",
     "NoSpaceError",
     "NoVersionError",
     "NotFoundError",
@@ -59,6 +63,7 @@ __all__ = [
     "Shard",
     "Shards",
     "TensorInfo",
+    "Token",
     "UnavailableError",
     "UnhealthyError",
     "UnsupportedError",

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorhold.model.errors import Error
-from tensorhold_server.settings import Settings
+from tensorhold.model.errors import Error, InvalidDataError
+from tensorhold_server.settings import LogFormat, LogLevel, Settings
 
 _DEFAULTS = Settings()
 
@@ -20,6 +20,14 @@ def _option(variable: str, text: str, **limits: Any) -> Any:
 
 def _seconds(variable: str, text: str) -> Any:
     return _option(variable, text, min=0.01, max=1e9, metavar="SECONDS")
+
+
+def _flag(variable: str, text: str) -> Any:
+    return typer.Option(f"--{variable.lower().replace('_', '-')}", envvar=f"TENSORHOLD_{variable}", help=text)
+
+
+def _file(variable: str, text: str) -> Any:
+    return _option(variable, text, metavar="FILE")
 
 
 def _parse_size(text: str) -> int:
@@ -52,6 +60,15 @@ def _explained() -> Iterator[None]:
         raise error if isinstance(error, Error) else Error(str(error)) from None
 
 
+def _admin_token(file: Path | None) -> str | None:
+    given = os.environ.get("TENSORHOLD_ADMIN_TOKEN", "").strip()
+    if file and given:
+        raise InvalidDataError("there is both TENSORHOLD_ADMIN_TOKEN and a file with one; leave one out")
+    if file and not (given := file.read_text("utf-8-sig", "replace").strip()):
+        raise InvalidDataError(f"{file} has no token in it")
+    return given or None
+
+
 def serve(
     data: Data = _DEFAULTS.data,
     storage: Storage = None,
@@ -63,6 +80,17 @@ def serve(
     grpc_port: Annotated[int, _option("GRPC_PORT", "0 takes a free one.", min=0, max=65535)] = (
         _DEFAULTS.grpc_port
     ),
+    tls_cert: Annotated[
+        Path | None, _file("TLS_CERT", "The certificate and its chain, for both ports.")
+    ] = None,
+    tls_key: Annotated[Path | None, _file("TLS_KEY", "The certificate's private key.")] = None,
+    insecure: Annotated[bool, _flag("INSECURE", "Serve beyond loopback without TLS.")] = False,
+    no_token: Annotated[bool, _flag("NO_TOKEN", "Ask for no token. On loopback only.")] = False,
+    admin_token_file: Annotated[
+        Path | None, _file("ADMIN_TOKEN_FILE", "A file with the server's token.")
+    ] = None,
+    log_format: Annotated[LogFormat, _option("LOG_FORMAT", "Of the log's lines.")] = _DEFAULTS.log_format,
+    log_level: Annotated[LogLevel, _option("LOG_LEVEL", "debug logs each request.")] = _DEFAULTS.log_level,
     read_grace: Annotated[
         float, _seconds("READ_GRACE", "How long a deleted version stays for those who are reading it.")
     ] = _DEFAULTS.read_grace,
@@ -83,14 +111,11 @@ def serve(
 
     Its token is TENSORHOLD_ADMIN_TOKEN, or else one that it makes and keeps in the data folder.
     """
-    token = os.environ.get("TENSORHOLD_ADMIN_TOKEN", "").strip() or None
-    folder = data.expanduser().resolve()
+    options = dict[str, Any](locals(), data=data.expanduser().resolve())  # each is the setting of its name
     with _explained():
         from tensorhold_server import serving
 
-        times = (read_grace, upload_expiry, idle_timeout)
-        budgets = (cpu_budget, gpu_budget)
-        serving.serve(Settings(folder, host, http_port, grpc_port, token, *times, *budgets, storage, catalog))
+        serving.serve(Settings(admin_token=_admin_token(options.pop("admin_token_file")), **options))
 
 
 def fsck(

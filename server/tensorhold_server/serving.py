@@ -2,25 +2,25 @@
 
 import asyncio
 import contextlib
-import logging
+import ipaddress
 import os
 import resource
 import secrets
 import signal
 import socket
-import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-import structlog
 import uvicorn
 import uvloop
 
 from tensorhold.model.errors import ConflictError, InvalidDataError
 from tensorhold.transports import tokens
 from tensorhold.transports.endpoints import target_of
+from tensorhold_server import logs, tls
 from tensorhold_server.grpc.port import GrpcPort
 from tensorhold_server.handling.access import Access
+from tensorhold_server.handling.readiness import Readiness
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest.app import create_app
 from tensorhold_server.rest.protocol import LendingProtocol
@@ -67,43 +67,56 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _prepare_process() -> None:
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
-            structlog.processors.format_exc_info,
-            structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"]),
-        ],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-        cache_logger_on_first_use=True,
-    )
+def _allow_descriptors() -> None:
     # A transfer takes three descriptors, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
 
 
+def _check_exposure(settings: Settings) -> None:
+    try:
+        address = socket.getaddrinfo(settings.host, 0, type=socket.SOCK_STREAM)[0][4][0]
+    except (OSError, UnicodeError) as error:
+        raise InvalidDataError(f"cannot listen on {settings.host!r}: {error}") from None
+    if ipaddress.ip_address(address).is_loopback:
+        return
+    if settings.no_token:
+        raise InvalidDataError(f"--no-token is for loopback only, and other hosts can reach {settings.host}")
+    if not (settings.tls_cert or settings.insecure):
+        raise InvalidDataError(
+            f"other hosts can reach {settings.host}, so give --tls-cert and --tls-key; "
+            "or --insecure, if you trust the network or a proxy in front ends TLS"
+        )
+
+
 def serve(settings: Settings) -> None:
-    given = settings.admin_token
-    if given is not None and not (given.isascii() and given.isprintable()):
-        raise InvalidDataError("TENSORHOLD_ADMIN_TOKEN must be printable ASCII, to fit in a header")
-    if settings.is_cluster and not given:
+    _check_exposure(settings)
+    if settings.is_cluster and not (settings.admin_token or settings.no_token):
         raise InvalidDataError("the servers of a cluster need TENSORHOLD_ADMIN_TOKEN, the same on each")
-    _prepare_process()
+    secured = (
+        tls.load(settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
+    )
+    logs.configure(settings.log_format, settings.log_level)
+    _allow_descriptors()
     with open_store(settings) as store:
-        uvloop.run(_serve_ports(settings, store))
+        uvloop.run(_serve_ports(settings, store, secured))
 
 
-async def _serve_ports(settings: Settings, store: Store) -> None:
-    given, token_file = settings.admin_token, settings.data / "token"
-    token = given or _own_token(token_file)
-    access, workers = Access(store, token), Workers(settings.idle_timeout)
+async def _serve_ports(settings: Settings, store: Store, secured: tls.Tls | None) -> None:
+    token_file = settings.data / "token"
+    own_token = None if settings.admin_token or settings.no_token else _own_token(token_file)
+    workers = Workers(settings.idle_timeout)
+    access, readiness = (
+        Access(store, settings.admin_token or own_token, workers),
+        Readiness(store.parts, workers),
+    )
     config = uvicorn.Config(
-        create_app(access, workers),
+        create_app(access, readiness, workers),
         http=LendingProtocol,
         ws="none",
         lifespan="off",
-        log_level=logging.WARNING,
+        ssl_context_factory=(lambda *_: secured.context) if secured else None,
+        log_config=None,
         access_log=False,
         server_header=False,
         proxy_headers=False,
@@ -114,7 +127,7 @@ async def _serve_ports(settings: Settings, store: Store) -> None:
     listener = _bind(settings.host, settings.http_port)
     address, port = listener.getsockname()[:2]
     _bind(address, settings.grpc_port).close()  # gRPC would not say why it cannot listen
-    grpc_port = GrpcPort(access, workers, address, settings.grpc_port)
+    grpc_port = GrpcPort(access, readiness, workers, address, settings.grpc_port, secured)
     with contextlib.ExitStack() as announced:
 
         async def on_stopping() -> None:
@@ -127,19 +140,20 @@ async def _serve_ports(settings: Settings, store: Store) -> None:
         # uvicorn raises the signal again when it has drained. The store must close, and the exit be clean.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
-        if not given:
+        if own_token:
             try:
                 for each in (port, grpc_port.port):
-                    announced.enter_context(tokens.published(address, each, token))
+                    announced.enter_context(tokens.published(address, each, own_token))
             except OSError as error:
                 log.warning("clients on this account will need TENSORHOLD_TOKEN", error=str(error))
         await grpc_port.start()
+        secure = "s" if secured else ""
         log.info(
             "serving",
-            url=f"http://{target_of(address, port)}",
-            grpc_url=f"grpc://{target_of(address, grpc_port.port)}",
+            url=f"http{secure}://{target_of(address, port)}",
+            grpc_url=f"grpc{secure}://{target_of(address, grpc_port.port)}",
             data=settings.storage or str(settings.data),
-            token_in="TENSORHOLD_ADMIN_TOKEN" if given else str(token_file),
+            token_in=str(token_file) if own_token else "none" if access.is_open else "TENSORHOLD_ADMIN_TOKEN",
         )
         try:
             await server.serve([listener])

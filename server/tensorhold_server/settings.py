@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
 
 from tensorhold.model.errors import InvalidDataError
+
+LogFormat = Literal["logfmt", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,13 @@ class Settings:
     storage: str | None = None
     catalog: str | None = field(default=None, repr=False)
     """The URLs of a cluster's bucket and database, which take the place of `data`."""
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    insecure: bool = False
+    """Whether it may serve beyond loopback without TLS."""
+    no_token: bool = False
+    log_format: LogFormat = "logfmt"
+    log_level: LogLevel = "info"
 
     def __post_init__(self) -> None:
         if (self.storage is None) != (self.catalog is None):
@@ -34,6 +45,12 @@ class Settings:
                 "a cluster needs both --storage s3://... and --catalog postgresql://...; "
                 "one server on a folder needs neither"
             )
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise InvalidDataError("TLS needs both --tls-cert and --tls-key")
+        if (token := self.admin_token) is not None and not (token.isascii() and token.isprintable()):
+            raise InvalidDataError("TENSORHOLD_ADMIN_TOKEN must be printable ASCII, to fit in a header")
+        if self.no_token and self.admin_token:
+            raise InvalidDataError("there is both an admin token and --no-token; leave one out")
 
     @property
     def is_cluster(self) -> bool:

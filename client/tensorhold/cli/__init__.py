@@ -94,7 +94,8 @@ def application() -> typer.Typer:
     for module in _GROUPS:
         group = typer.Typer(**_help(module), **_STYLE)
         for command in module.COMMANDS:
-            group.command(cls=_Command, **_help(command))(failures.tidy_on_signals(command))
+            name = command.__name__.rstrip("_")
+            group.command(name, cls=_Command, **_help(command))(failures.tidy_on_signals(command))
         app.add_typer(group, name=module.__name__.rpartition(".")[2])
     return app
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from tensorhold.client.access import AccessCalls
 from tensorhold.client.base import SCHEME, bare_name
 from tensorhold.client.inspection import InspectionCalls
 from tensorhold.client.placement import PlacementCalls
@@ -45,12 +46,13 @@ class Loaded(Version, frozen=True, kw_only=True):
     """With `healthy=True`, the newer versions that were passed over: the newest hundred, newest first."""
 
 
-class Client(RetentionCalls, PlacementCalls, InspectionCalls):
+class Client(RetentionCalls, PlacementCalls, InspectionCalls, AccessCalls):
     """Saves to and loads from one server. Threads may share it, and over HTTP so may a forked child.
 
     Args:
         url: The server. The default is `TENSORHOLD_URL`, or else the local one.
         token: The default is `TENSORHOLD_TOKEN`, or else the token of a server run by this account.
+        ca: A file with the certificates to trust instead of the system's. The default is `TENSORHOLD_CA`.
         timeout: For how many seconds a call rides out a server that is down or makes no progress.
         connections: How many packs travel at once.
     """

@@ -37,12 +37,15 @@ class BaseClient:
         url: str | None = None,
         *,
         token: str | None = None,
+        ca: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
         connections: int | None = None,
     ) -> None:
         url = server_url(url)
         token = token or os.environ.get("TENSORHOLD_TOKEN", "")
-        self._pool, self._transport = transport_for(url.strip(), token.strip() or None)
+        ca = ca or os.environ.get("TENSORHOLD_CA")
+        ca_file = os.path.abspath(os.path.expanduser(ca)) if ca else None
+        self._pool, self._transport = transport_for(url, token.strip() or None, ca_file)
         self._timeout = checked_timeout(timeout)
         self._connections = whole_number("connections", connections, 1) or min(max(os.cpu_count() or 4, 4), 8)
 

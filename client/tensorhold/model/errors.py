@@ -65,10 +65,17 @@ class MissedEventsError(Error, LookupError):
 
 
 class DeniedError(Error, PermissionError):
-    """The token is missing or wrong."""
+    """The token is missing, wrong, expired or revoked."""
 
     code = "denied"
     status = 401
+
+
+class ForbiddenError(DeniedError):
+    """The token is good, but not for this name or this call."""
+
+    code = "forbidden"
+    status = 403
 
 
 class NoSpaceError(Error, OSError):
@@ -92,7 +99,7 @@ class UnavailableError(Error, ConnectionError):
     status = 503
 
 
-_KINDS: list[type[Error]] = [Error, NoVersionError, UnsupportedError, *Error.__subclasses__()]
+_KINDS: list[type[Error]] = [Error, ForbiddenError, NoVersionError, UnsupportedError, *Error.__subclasses__()]
 BY_CODE = {kind.code: kind for kind in _KINDS}
 
 

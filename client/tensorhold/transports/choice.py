@@ -10,15 +10,17 @@ from tensorhold.transports.http import HttpService
 from tensorhold.transports.remote import RemoteService
 
 
-def transport_for(url: str, token: str | None) -> tuple[Endpoint, Callable[[float], RemoteService]]:
+def transport_for(
+    url: str, token: str | None, ca: str | None
+) -> tuple[Endpoint, Callable[[float], RemoteService]]:
     """The connections, and what makes a service on them from the seconds for which a request may stall."""
     if not url.lower().startswith(("grpc://", "grpcs://")):
-        pool = Pool(url, token)
+        pool = Pool(url, token, ca)
         return pool, functools.partial(HttpService, pool)
     try:
         from tensorhold.transports.grpc import GrpcService
         from tensorhold.transports.grpc_channels import Channels
     except ModuleNotFoundError as error:
         raise Error(f"{error.name} is missing; install Tensorhold with its extra [grpc]") from None
-    channels = Channels(url, token)
+    channels = Channels(url, token, ca)
     return channels, functools.partial(GrpcService, channels)

@@ -6,7 +6,6 @@ import http.client
 import os
 import select
 import socket
-import ssl
 import time
 import weakref
 from dataclasses import dataclass
@@ -46,9 +45,8 @@ def _pop(idle: collections.deque[Connection]) -> Connection | None:
 
 
 class Pool(Endpoint):
-    def __init__(self, url: str, token: str | None) -> None:
-        super().__init__(url, token)
-        self._tls = ssl.create_default_context() if self._is_secure else None
+    def __init__(self, url: str, token: str | None, ca: str | None) -> None:
+        super().__init__(url, token, ca)
         self._idle: collections.deque[Connection] = collections.deque()
         weakref.finalize(self, _close_all, self._idle)
 

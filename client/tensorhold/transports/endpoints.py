@@ -1,14 +1,17 @@
 """A server's URL and token, checked, whatever the transport."""
 
+import contextlib
 import re
+import ssl
 import urllib.parse
 from abc import ABC, abstractmethod
 from typing import Self
 
-from tensorhold.model.errors import DeadlineError, DeniedError, InvalidDataError, UnavailableError
+from tensorhold.model.errors import DeadlineError, DeniedError, Error, InvalidDataError, UnavailableError
 
 MAX_IDLE_SECONDS = 30
 """Less than the server's, and than that of the usual load balancers, which drop connections silently."""
+_PROBE_SECONDS = 0.5
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 7471, "grpcs": 443}
 
 
@@ -16,8 +19,16 @@ def target_of(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _trusting(ca: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise InvalidDataError(f"cannot use {ca!r} as the CA: {why}") from None
+
+
 class Endpoint(ABC):
-    def __init__(self, url: str, token: str | None) -> None:
+    def __init__(self, url: str, token: str | None, ca: str | None) -> None:
         try:
             parts = urllib.parse.urlsplit(url)
             port = parts.port
@@ -34,15 +45,16 @@ class Endpoint(ABC):
             raise DeniedError("the token has characters that no token has")
         self.url = url.rstrip("/")
         self.path = parts.path.rstrip("/")
-        self.has_connected = False
+        self.has_connected = self.has_answered = False
         self._host = parts.hostname
         self._port = port or _DEFAULT_PORTS[parts.scheme]
-        self._is_secure = parts.scheme.endswith("s")
+        self._tls = _trusting(ca) if parts.scheme.endswith("s") else None
+        self._ca = ca
         self._token = token
         self._found_token = False
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, str | None]]:
-        return type(self), (self.url, self._token)
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str | None, str | None]]:
+        return type(self), (self.url, self._token, self._ca)
 
     @abstractmethod
     def close(self) -> None:
@@ -57,6 +69,20 @@ class Endpoint(ABC):
 
     def stalled(self, awaited: str, seconds: float) -> DeadlineError:
         return DeadlineError(f"{self.url} made no progress on {awaited} for {seconds:g} s")
+
+    def untrusted(self, why: object) -> Error:
+        return Error(f"the certificate of {self.url} is not trusted: {why}; TENSORHOLD_CA names a private CA")
+
+    def broken(self, why: object) -> Error:
+        """For a request that got no answer. With the wrong scheme, no retry would help."""
+        scheme, _, rest = self.url.partition(":")
+        if self._tls and "WRONG_VERSION_NUMBER" in str(why):
+            return Error(f"{self.url} does not speak TLS; the server's URL may be {scheme[:-1]}:{rest}")
+        if not (self._tls or self.has_answered):
+            with contextlib.suppress(OSError, UnicodeError):
+                ssl.get_server_certificate((self._host, self._port), timeout=_PROBE_SECONDS)
+                return Error(f"{self.url} speaks TLS; set the server's URL to {scheme}s:{rest}")
+        return self.unreachable(why)
 
     def unreachable(self, why: object) -> UnavailableError:
         if self.has_connected:

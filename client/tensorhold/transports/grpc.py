@@ -124,7 +124,7 @@ class GrpcService(RemoteService):
                 watchdog.expect()
                 for message in call:
                     watchdog.rest()
-                    self._channels.has_connected = True
+                    self._channels.has_connected = self._channels.has_answered = True
                     yield grpc_wire.data_of("CallResponse", message)
                     watchdog.expect()
             except grpc.RpcError as error:
@@ -157,10 +157,9 @@ class GrpcService(RemoteService):
     def _explain(self, error: Any) -> Error:
         url, details = self._channels.url, error.details() or ""
         if code := dict(error.trailing_metadata() or ()).get(grpc_wire.ERROR_KEY):
-            self._channels.has_connected = True
+            self._channels.has_connected = self._channels.has_answered = True
             return BY_CODE.get(code, Error)(details)
         if error.code() in _FOREIGN:
             return Error(f"{url} answered {error.code().name}, and not as a Tensorhold server does")
-        if _UNTRUSTED.search(details):
-            return Error(f"the certificate of {url} is not trusted: {details}")
-        return self._channels.unreachable(details.rpartition("last error: ")[2])
+        why = details.rpartition("last error: ")[2]
+        return self._channels.untrusted(why) if _UNTRUSTED.search(details) else self._channels.broken(why)

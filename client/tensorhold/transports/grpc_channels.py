@@ -33,13 +33,13 @@ class Line:
     first_pid = 0
     living: ClassVar["weakref.WeakSet[Line]"] = weakref.WeakSet()
 
-    def __init__(self, target: str, tls_name: str | None) -> None:
+    def __init__(self, target: str, tls_name: str | None, ca: str | None) -> None:
         Line.first_pid = os.getpid()
         if tls_name is None:
             self._channel = grpc.insecure_channel(target, _OPTIONS)
         else:
             # The roots that https:// trusts, rather than those that come with grpcio.
-            roots = ssl.get_default_verify_paths().cafile
+            roots = ca or ssl.get_default_verify_paths().cafile
             credentials = grpc.ssl_channel_credentials(Path(roots).read_bytes() if roots else None)
             options = (*_OPTIONS, ("grpc.ssl_target_name_override", tls_name))
             self._channel = grpc.secure_channel(target, credentials, options)
@@ -74,8 +74,8 @@ def _close_all(idle: collections.deque[Line]) -> None:
 
 
 class Channels(Endpoint):
-    def __init__(self, url: str, token: str | None) -> None:
-        super().__init__(url, token)
+    def __init__(self, url: str, token: str | None, ca: str | None) -> None:
+        super().__init__(url, token, ca)
         if self.path:
             raise InvalidDataError(f"a gRPC URL has no path, and {url!r} has")
         self._idle: collections.deque[Line] = collections.deque()
@@ -97,7 +97,7 @@ class Channels(Endpoint):
                 if line.target == target and time.monotonic() - line.idle_since < MAX_IDLE_SECONDS:
                     return line, token
                 line.close()
-        return Line(target, self._host if self._is_secure else None), token
+        return Line(target, self._host if self._tls else None, self._ca), token
 
     def give_back(self, line: Line) -> None:
         line.idle_since = time.monotonic()

@@ -92,6 +92,7 @@ class HttpService(RemoteService):
         try:
             # If sending failed, the server has probably refused the request, and its answer says why.
             response = link.getresponse()
+            self._pool.has_answered = True
             if response.status == 200:
                 return response
             with response:
@@ -108,12 +109,11 @@ class HttpService(RemoteService):
         return kind(f"{self._pool.url} answered {response.status}, and not as a Tensorhold server does")
 
     def explain(self, error: BaseException, awaited: str) -> Error:
-        url = self._pool.url
         if isinstance(error, TimeoutError):
             return self._pool.stalled(awaited, self._stall_seconds)
         if isinstance(error, ssl.SSLCertVerificationError):
-            return Error(f"the certificate of {url} is not trusted: {error.verify_message}")
-        return self._pool.unreachable(error)
+            return self._pool.untrusted(error.verify_message.rstrip("."))
+        return self._pool.broken(error)
 
 
 def _send(link: http.client.HTTPConnection, body: Iterable[Chunk]) -> OSError | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
+from tensorhold.model.access import Token, TokenAsk
 from tensorhold.model.boxes import Box
 from tensorhold.model.inspection import (
     DiffAsk,
@@ -139,3 +140,12 @@ class RemoteService(ABC):
 
     def leave(self, seat: Seat, failure: Failure | None) -> Standing:
         return cast(Standing, self.call("leave", seat, failure))
+
+    def create_token(self, ask: TokenAsk) -> Token:
+        return cast(Token, self.call("create_token", ask))
+
+    def tokens(self) -> list[Token]:
+        return cast(list[Token], self.call("tokens"))
+
+    def revoke_token(self, token_id: str) -> list[Token]:
+        return cast(list[Token], self.call("revoke_token", token_id))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tensorhold.model import errors, inspection
+from tensorhold.model.access import Token, TokenAsk
 from tensorhold.model.boxes import Box
 from tensorhold.model.limits import MAX_MANIFEST_BYTES, check_limit
 from tensorhold.model.manifest import Layout
@@ -77,6 +78,9 @@ CALLS = {
     "release": Call(tuple[str, str], None),
     "start_watch": Call(tuple[Watch], int),
     "events": Call(tuple[Watch, bool], EventPage),
+    "create_token": Call(tuple[TokenAsk], Token),
+    "tokens": Call(tuple[()], list[Token]),
+    "revoke_token": Call(tuple[str], list[Token]),
 }
 
 

@@ -4,7 +4,7 @@ import msgspec
 from sqlalchemy import Connection, bindparam, func, select
 
 from tensorhold_server.catalog.schema import events
-from tensorhold_server.catalog.versions import Record, starts_with
+from tensorhold_server.catalog.versions import Record, lies_within, starts_with
 
 KEPT = 100_000
 
@@ -40,6 +40,7 @@ def of_name(db: Connection, name: str, after: int, limit: int) -> list[Record]:
     return [_decode(record) for record in db.scalars(query)]
 
 
-def of_prefix(db: Connection, prefix: str, after: int, limit: int) -> list[tuple[int, Record]]:
+def of_prefix(db: Connection, prefix: str, after: int, limit: int, within: str) -> list[tuple[int, Record]]:
     query = select(_e.id, _e.record).where(_e.id > after, _e.number > 0, starts_with(_e.name, prefix))
+    query = query.where(lies_within(_e.name, within))
     return [(at, _decode(record)) for at, record in db.execute(query.order_by(_e.id).limit(limit))]

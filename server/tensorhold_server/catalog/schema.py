@@ -173,6 +173,20 @@ events = Table(
     Index("events_by_name", "name", "number"),
 )
 
+# A revoked token keeps its row, so that its mark outranks the one before it.
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("rights", Text, nullable=False),
+    Column("prefix", Text, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("expires", Double),
+    Column("note", Text, nullable=False),
+    Column("maker", Text),  # the digest of the token that made it; null is the server's own
+    Column("revoked", SmallInteger, nullable=False),
+)
+
 # Only a cluster has rows in these three.
 servers = Table(
     "servers",

@@ -29,6 +29,16 @@ def draft_of(db: Connection, upload: Upload) -> Draft:
     return draft
 
 
+def name_of(db: Connection, upload_id: str) -> str | None:
+    encoded = db.scalar(_DRAFT, {"id": upload_id})
+    return msgspec.msgpack.decode(encoded, type=Draft).name if encoded else None
+
+
+def drafts(db: Connection) -> dict[str, Draft]:
+    rows = db.execute(select(uploads.c.id, uploads.c.draft))
+    return {upload_id: msgspec.msgpack.decode(encoded, type=Draft) for upload_id, encoded in rows}
+
+
 def remove(db: Connection, upload_id: str) -> bool:
     return bool(db.execute(_REMOVE, {"id": upload_id}).rowcount)
 

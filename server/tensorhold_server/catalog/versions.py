@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, cast
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, exists, func, or_, select, true
 
 from tensorhold.model.places import DISK, LOST
 from tensorhold.model.versions import Metrics, Ref, Version
@@ -196,10 +196,17 @@ def starts_with(name: ColumnElement[str], prefix: str) -> ColumnElement[bool]:
     return and_(name >= prefix, name < f"{prefix}\U0010ffff")
 
 
-def name_page(db: Connection, prefix: str, after: str, limit: int) -> Sequence[str]:
+def lies_within(name: ColumnElement[str], scope: str) -> ColumnElement[bool]:
+    """As `covers`, for a token's prefix. The first range lets an index skip all other names."""
+    if not scope:
+        return true()
+    return and_(starts_with(name, scope), or_(name == scope, starts_with(name, f"{scope}/")))
+
+
+def name_page(db: Connection, prefix: str, after: str, limit: int, within: str) -> Sequence[str]:
     name = names.c.name
     in_use = exists().where(_v.name == name, _v.state == VersionState.LIVE)
-    query = select(name).where(name > after, starts_with(name, prefix), in_use)
+    query = select(name).where(name > after, starts_with(name, prefix), lies_within(name, within), in_use)
     return db.scalars(query.order_by(name).limit(limit)).all()
 
 

@@ -82,6 +82,7 @@ async def put(store: Store, stream: Stream) -> None:
     header = first.header
     query = query_of(UploadQuery, header)
     draft = query.draft(header.name, dict(header.metrics))
+    await stream.work(lambda: store.vet(draft), is_transfer=False)
     size = header.size if header.HasField("size") else None
     file = ChunkReader(_uploaded(first, stream.incoming(), size))
     version = await stream.work(lambda: store_file(store, draft, query, file, size), is_transfer=True)

@@ -13,11 +13,15 @@ from tensorhold.formats import protos
 from tensorhold.model import errors
 from tensorhold.model.limits import KIB, MIB
 from tensorhold.transports.endpoints import target_of
-from tensorhold.transports.grpc_wire import ERROR_KEY, SERVICE
+from tensorhold.transports.grpc_wire import CALL_KEY, ERROR_KEY, SERVICE
+from tensorhold.transports.wire import CALLS
 from tensorhold_server.grpc.methods import METHODS, Method
 from tensorhold_server.grpc.streams import Stream
-from tensorhold_server.handling.access import Access, reported
+from tensorhold_server.handling.access import Access
+from tensorhold_server.handling.readiness import Readiness
+from tensorhold_server.handling.visits import ID_KEY, Visit
 from tensorhold_server.handling.workers import Workers
+from tensorhold_server.tls import Tls
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would silently take half of the connections
@@ -30,6 +34,7 @@ _OPTIONS = (
 )
 _STATUSES = {
     errors.InvalidDataError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
     errors.DeniedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -41,6 +46,7 @@ _STATUSES = {
     errors.NoSpaceError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Error: grpc.StatusCode.INTERNAL,
 }
+_HEALTH_SECONDS = 2
 _MAX_DETAIL_BYTES = 6 * KIB
 """A message travels percent-encoded in the trailers, which clients may refuse from 8 KiB on."""
 
@@ -56,45 +62,85 @@ def _detail(error: errors.Error) -> str:
 def _handler(name: str, method: Method, access: Access, workers: Workers) -> Any:
     async def handle(_: object, context: Any) -> None:
         stream = Stream(context, workers)
+        visit = Visit("grpc", f"/{SERVICE}/{name}", stream.metadata.get(ID_KEY, ""))
+        trailers = [(ID_KEY, visit.id)]
         try:
-            await method(access.store_for(stream.metadata.get("authorization", "")), stream)
-            return
+            await method(await access.store_for(stream.metadata.get("authorization", "")), stream)
         except Exception as failure:
-            error = reported(failure, f"/{SERVICE}/{name}")
+            error = visit.reported(failure)
+            context.set_code(next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES))
+            context.set_details(_detail(error))
+            trailers.append((ERROR_KEY, error.code))
+        except asyncio.CancelledError:
+            visit.outcome = "cancelled"
+            raise
         finally:
             stream.is_over = True
-        context.set_code(next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES))
-        context.set_details(_detail(error))
-        context.set_trailing_metadata([(ERROR_KEY, error.code)])
+            call = stream.metadata.get(CALL_KEY, "")
+            visit.end(call if name == "Call" and call in CALLS else name)
+        context.set_trailing_metadata(trailers)
 
     # A lone message is a stream of one on the wire. This way the token is checked before any is read.
     return grpc.stream_stream_rpc_method_handler(handle)
 
 
+class _Health(health.aio.HealthServicer):  # type: ignore[misc]
+    """The empty service's health is that of the process, and the store's is whether it takes saves."""
+
+    def __init__(self, readiness: Readiness) -> None:
+        super().__init__()
+        self._readiness = readiness
+
+    async def _refresh(self) -> None:
+        states = health_pb2.HealthCheckResponse
+        await self.set(SERVICE, states.NOT_SERVING if await self._readiness.obstacle() else states.SERVING)
+
+    async def _keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(_HEALTH_SECONDS)
+            await self._refresh()
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if request.service == SERVICE:
+            await self._refresh()
+        return await super().Check(request, context)
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        await self._refresh()
+        refreshing = asyncio.create_task(self._keep_fresh())
+        try:
+            await super().Watch(request, context)
+        finally:
+            refreshing.cancel()
+
+
 class GrpcPort:
     """Make it on the event loop. It listens at once, and answers after `start`."""
 
-    def __init__(self, access: Access, workers: Workers, address: str, port: int) -> None:
-        self._access = access
+    def __init__(
+        self, access: Access, readiness: Readiness, workers: Workers, address: str, port: int, tls: Tls | None
+    ) -> None:
         self._server = server = grpc.aio.server(options=_OPTIONS)
         handlers = {name: _handler(name, method, access, workers) for name, method in METHODS.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        self._health = health.aio.HealthServicer()
+        self._health = _Health(readiness)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         for module in (health_pb2, reflection_pb2):
             protos.POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
         services = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, server, protos.POOL)
+        target = target_of(address, port)
         try:
-            self.port = server.add_insecure_port(target_of(address, port))
+            if tls:
+                self.port = server.add_secure_port(
+                    target, grpc.ssl_server_credentials([(tls.key, tls.chain)])
+                )
+            else:
+                self.port = server.add_insecure_port(target)
         except RuntimeError:
             raise errors.ConflictError(f"cannot listen on {address} port {port}") from None
 
     async def start(self) -> None:
-        """The empty service's health is that of the process, and the store's is whether it takes saves."""
-        states = health_pb2.HealthCheckResponse
-        obstacle = await asyncio.to_thread(self._access.obstacle)
-        await self._health.set(SERVICE, states.NOT_SERVING if obstacle else states.SERVING)
         await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:

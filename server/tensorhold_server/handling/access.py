@@ -1,51 +1,44 @@
-"""Who is served by what, and what a client is told of a failure."""
+"""Who is served by what."""
 
 import secrets
+from typing import cast
 
-from tensorhold.model.errors import DeniedError, Error
-from tensorhold_server.catalog import events
+import structlog
+
+from tensorhold.model.access import SECRET_START, digest_of, id_of
+from tensorhold.model.errors import DeniedError
+from tensorhold_server.catalog.grants import ROOT, Grant
+from tensorhold_server.handling.guard import Guard
+from tensorhold_server.handling.workers import Workers
 from tensorhold_server.store import Store
-from tensorhold_server.store.parts import log
 
 
 class Access:
-    """The ports have no other way to the store."""
+    """The ports have no other way to the store. Without a `token` of its own, the server asks for none."""
 
-    def __init__(self, store: Store, token: str) -> None:
+    def __init__(self, store: Store, token: str | None, workers: Workers) -> None:
         self._store = store
-        self._token = token.encode()
+        self._digest = token and digest_of(token)
+        self._workers = workers
+        self.is_open = token is None
 
-    def store_for(self, authorization: str) -> Store:
-        """The store that serves a request with this header or metadata. It runs on the event loop."""
+    async def store_for(self, authorization: str) -> Store:
+        """The store that serves a request with this header or metadata."""
+        return cast(Store, Guard(self._store, await self._grant_for(authorization)))
+
+    async def _grant_for(self, authorization: str) -> Grant:
+        if not self._digest:
+            return ROOT
         scheme, _, token = authorization.partition(" ")
-        if scheme.lower() != "bearer" or not token.strip():
+        if scheme.lower() != "bearer" or not (token := token.strip()):
             raise DeniedError(
                 "a token is needed: set TENSORHOLD_TOKEN, or send 'Authorization: Bearer TOKEN'. "
                 "The server says at start where its token is"
             )
-        if not secrets.compare_digest(token.strip().encode(errors="replace"), self._token):
+        if secrets.compare_digest(digest := digest_of(token), self._digest):
+            return ROOT
+        if not token.startswith(SECRET_START):
             raise DeniedError("the token is wrong")
-        return self._store
-
-    def obstacle(self) -> str | None:
-        """Why the store takes no saves, if so. Anyone may ask, so it names no address or user."""
-        parts, part = self._store.parts, "the catalog"
-        try:
-            with parts.catalog.reading() as db:
-                events.last_id(db)
-            part = "storage"
-            parts.blobs.probe()
-        except Error as error:
-            log.warning("not ready", error=str(error))
-            return f"{part} cannot be used just now; the server's log says why"
-        return "the catalog needs `tensorhold fsck --rebuild`" if parts.disagreement else None
-
-
-def reported(failure: Exception, path: str, *, in_mid_answer: bool = False) -> Error:
-    """What the client is told. The server's own faults are logged, and their details stay there."""
-    error = failure if isinstance(failure, Error) else Error("the server failed; its log has the details")
-    if in_mid_answer or error.status >= 500:
-        log.error(
-            "a request failed", path=path, error=str(error), exc_info=None if error is failure else failure
-        )
-    return error
+        grant = await self._workers.ask(self._store.grant_of, digest)
+        structlog.contextvars.bind_contextvars(token_id=id_of(digest))
+        return grant

@@ -106,8 +106,8 @@ class HoldQuery(VersionQuery):
     seconds: float
 
 
-class ReleaseQuery(Query):
-    id: str = Field(description="The hold's.")
+class IdQuery(Query):
+    id: str
 
 
 class EventsQuery(Query):

@@ -3,11 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorhold.model.errors import DeadlineError, UnavailableError
 
@@ -56,13 +57,24 @@ class Patience:
         return DeadlineError(f"the client made no progress for {self.idle_seconds:g} s")
 
 
+class _Threads(ThreadPoolExecutor):
+    """What a job logs has the id of its request."""
+
+    def submit(self, job: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        return super().submit(contextvars.copy_context().run, job, *arguments, **options)
+
+
 class Workers:
     """Transfers wait on clients, so they have threads of their own and cannot starve the quick calls."""
 
     def __init__(self, idle_seconds: float) -> None:
         self.patience = Patience(idle_seconds)
-        self.quick = ThreadPoolExecutor(_QUICK_THREADS, thread_name_prefix="quick")
-        self.transfers = ThreadPoolExecutor(_TRANSFER_THREADS, thread_name_prefix="transfer")
+        self.quick = _Threads(_QUICK_THREADS, thread_name_prefix="quick")
+        self.transfers = _Threads(_TRANSFER_THREADS, thread_name_prefix="transfer")
+
+    def ask(self, job: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        """Run a job that waits on no client."""
+        return asyncio.get_running_loop().run_in_executor(self.quick, job, *arguments)
 
     async def close(self) -> None:
         self.patience.stopped = True

@@ -9,18 +9,20 @@ from starlette.exceptions import HTTPException
 from tensorhold.model.errors import InvalidDataError, NotFoundError
 from tensorhold_server.handling.access import Access
 from tensorhold_server.handling.queries import explain_faults
+from tensorhold_server.handling.readiness import Readiness
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest.calls import call_route
 from tensorhold_server.rest.data import data_routes
 from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.gate import Gate, problem
-from tensorhold_server.rest.listings import as_json, listing_routes
+from tensorhold_server.rest.listings import listing_routes
+from tensorhold_server.rest.monitoring import monitoring_routes
 from tensorhold_server.rest.placement import placement_routes
-from tensorhold_server.rest.readiness import readiness_routes
 from tensorhold_server.rest.retention import retention_routes
+from tensorhold_server.rest.tokens import token_routes
 
 
-def create_app(access: Access, workers: Workers) -> FastAPI:
+def create_app(access: Access, readiness: Readiness, workers: Workers) -> FastAPI:
     app = FastAPI(
         title="Tensorhold",
         version=version("tensorhold"),
@@ -35,13 +37,9 @@ def create_app(access: Access, workers: Workers) -> FastAPI:
     app.include_router(retention_routes(workers))
     app.include_router(placement_routes(workers))
     app.include_router(event_routes(workers))
-    app.include_router(readiness_routes(access, workers))
+    app.include_router(token_routes(workers))
+    app.include_router(monitoring_routes(readiness, workers))
     app.add_middleware(Gate, access=access)
-
-    @app.get("/healthz")
-    async def healthz() -> Response:
-        """Whether the process answers."""
-        return as_json({"status": "ok"})
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(_: Request, error: RequestValidationError) -> Response:

@@ -1,12 +1,10 @@
 """The routes that take a file in and give a file out."""
 
-import asyncio
 import functools
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tensorhold.model.places import DISK
 from tensorhold_server.handling.queries import DeleteQuery, DownloadQuery, UploadQuery
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest import downloads, uploads
@@ -25,8 +23,7 @@ def data_routes(workers: Workers) -> APIRouter:
     ) -> Response:
         """Store the body, a tensor file, as the next version of a name."""
         uploads.refuse_unsupported(request.headers)
-        if (draft := query.draft(name)).place != DISK:  # an absent place is refused before the body is sent
-            await asyncio.to_thread(store.parts.memory.inventory.candidates, draft.place)
+        await workers.ask(store.vet, draft := query.draft(name))
         receive = functools.partial(uploads.receive, store, draft, query, request.headers)
         return Threaded(workers, lambda exchange: as_json(receive(exchange), 201))
 

@@ -1,6 +1,5 @@
 """Commits as server-sent events. A stream has a thread only while it asks the catalog."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -31,14 +30,13 @@ def event_routes(workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     async def stream(store: Store, watch: Watch, timeout: float | None) -> AsyncIterator[bytes]:
-        loop = asyncio.get_running_loop()
         # With this id even a watcher that has been told nothing yet misses nothing when it reconnects.
         yield _frame("cursor", watch.after, watch.after)
         last_commit = last_frame = time.monotonic()
         while not workers.patience.stopping:
             signal = store.next_commit(watch)
             try:
-                page = await loop.run_in_executor(workers.quick, store.events, watch, False)
+                page = await workers.ask(store.events, watch, False)
             except Error as error:
                 yield _frame("error", {"code": error.code, "detail": str(error)})
                 return
@@ -64,9 +62,7 @@ def event_routes(workers: Workers) -> APIRouter:
         """Tell each commit to a name, or to the names with a prefix."""
         after = query.after if last_event_id is None else last_event_id
         watch = Watch(query.name, query.prefix, after, query.hold)
-        watch.after = await asyncio.get_running_loop().run_in_executor(
-            workers.quick, store.start_watch, watch
-        )
+        watch.after = await workers.ask(store.start_watch, watch)
         return EventSourceResponse(stream(store, watch, query.timeout), headers=_HEADERS)
 
     return router

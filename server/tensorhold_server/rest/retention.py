@@ -45,9 +45,7 @@ def retention_routes(workers: Workers) -> APIRouter:
         return answer(lambda: store.hold(query.ref(name), query.seconds), 201)
 
     @router.delete("/holds/{name:path}")
-    async def release(
-        store: Admitted, name: str, query: Annotated[queries.ReleaseQuery, Query()]
-    ) -> Response:
+    async def release(store: Admitted, name: str, query: Annotated[queries.IdQuery, Query()]) -> Response:
         """End a hold early."""
 
         def end() -> object:

@@ -15,10 +15,11 @@ from tensorhold_server.store.placing import Placing
 from tensorhold_server.store.recovery import recover
 from tensorhold_server.store.retention import Retention
 from tensorhold_server.store.scanning import scanner
+from tensorhold_server.store.tokens import Tokens
 from tensorhold_server.store.watching import Watching
 
 
-class Store(RankMeetings, Inspection, Listings, Placing, Retention, Watching):
+class Store(RankMeetings, Inspection, Listings, Placing, Retention, Tokens, Watching):
     """Any number of threads may call it."""
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from tensorhold.model.errors import ConflictError, Error, NoSpaceError
 from tensorhold.model.manifest import Layout, Manifest, PackIndex
 from tensorhold.model.streams import Chunk, Reader, as_reader
+from tensorhold_server import metrics
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.placement.memory import given_up
 from tensorhold_server.store import placer
@@ -19,6 +20,7 @@ _PLACING_SECONDS = 10.0
 def take_pack(
     parts: Parts, holder: str, pack_id: str, layout: Layout, data: Iterable[Chunk] | Reader, *, durable: bool
 ) -> PackIndex:
+    metrics.RECEIVED_BYTES.inc(layout.size)
     with contextlib.ExitStack() as stack:
         copy, segment = parts.memory.unfinished.get(holder), None
         try:

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError, some
 from tensorhold_server.blobs import COMMITS, MANIFESTS, PACKS, TERMS, TOMBSTONES
-from tensorhold_server.catalog import events, health, holdings, leases, rules, versions
+from tensorhold_server.catalog import events, grants, health, holdings, leases, rules, versions
 from tensorhold_server.catalog.schema import Health, VersionState
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.settings import Settings
@@ -152,11 +152,14 @@ def _fill_from_marks(parts: Parts, db: Connection) -> None:
 
 
 def _restore_terms(parts: Parts, db: Connection) -> None:
-    """Without its rule a name keeps everything, so a damaged mark stops nothing."""
+    """Without its mark a rule deletes nothing and a token opens nothing, so damage stops no rebuild."""
     for term_id in parts.blobs.ids(TERMS):
         with contextlib.suppress(CorruptError):
             term = marks.read_term(parts.blobs, term_id)
             if isinstance(term, leases.Lease):
                 leases.put(db, term)
+            elif isinstance(term, grants.Grant):
+                if grants.is_news(db, term):
+                    grants.put(db, term)
             elif (known := rules.of(db, term.name)) is None or known.serial < term.serial:
                 rules.put(db, term)

@@ -1,19 +1,26 @@
 """Listing names and versions, and deleting versions."""
 
+import shutil
+
 from sqlalchemy import Connection
 
-from tensorhold.model import keys
 from tensorhold.model.errors import InvalidDataError, NotFoundError, NoVersionError
 from tensorhold.model.limits import MAX_INTEGER, MAX_PAGE
 from tensorhold.model.service import NamePage, VersionPage
 from tensorhold.model.versions import Ref, Version
-from tensorhold_server.catalog import clock, rules, versions
+from tensorhold_server.catalog import census, clock, rules, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Part, log
 from tensorhold_server.store.placer import prune
 
-_SUGGESTED_FROM = 500
+
+class UnknownNameError(NoVersionError):
+    """It suggests no other name, since the store does not know which ones the asker may see."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"nothing is stored under the name {name!r}")
+        self.name = name
 
 
 def not_found(db: Connection, ref: Ref) -> NotFoundError:
@@ -22,9 +29,7 @@ def not_found(db: Connection, ref: Ref) -> NotFoundError:
     # Without a number or a step there was no latest, whatever has been committed since.
     latest = None if ref == Ref(ref.name) else versions.find(db, Ref(ref.name))
     if latest is None:
-        known = versions.name_page(db, ref.name[:1], "", _SUGGESTED_FROM)
-        hint = keys.suggestion(ref.name, [name for name in known if name != ref.name])
-        return NoVersionError(f"nothing is stored under the name {ref.name!r}{hint}")
+        return UnknownNameError(ref.name)
     wanted = f"version {ref.version}" if ref.step is None else f"version with step {ref.step}"
     step = "" if latest.step is None else f", with step {latest.step}"
     return NotFoundError(f"{ref.name!r} has no {wanted}; its latest is version {latest.number}{step}")
@@ -43,13 +48,21 @@ def _check_page(limit: int, after: int = 0) -> None:
 
 
 class Listings(Part):
-    def names(self, prefix: str, after: str, limit: int) -> NamePage:
+    def names(self, prefix: str, after: str, limit: int, within: str = "") -> NamePage:
         _check_page(limit)
         self.parts.require_agreement()
         with self.parts.catalog.reading() as db:
-            found = list(versions.name_page(db, prefix, after, limit + 1))
+            found = list(versions.name_page(db, prefix, after, limit + 1, within))
             keeps = rules.keeps_of(db, found[:limit])
         return NamePage(found[:limit], found[limit - 1] if len(found) > limit else None, keeps)
+
+    def census(self, within: str = "") -> census.Census:
+        with self.parts.catalog.reading() as db:
+            return census.take(db, within)
+
+    def free_bytes(self) -> int | None:
+        settings = self.parts.settings
+        return None if settings.is_cluster else shutil.disk_usage(settings.data).free
 
     def versions(self, name: str, after: int, limit: int) -> VersionPage:
         _check_page(limit, after)

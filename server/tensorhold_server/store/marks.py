@@ -1,22 +1,24 @@
-"""Marks: a blob for each commit, deletion, rule and hold, from which a lost catalog can be rebuilt."""
+"""Marks: a blob for each commit, deletion, rule, hold and token, from which a lost catalog can be rebuilt."""
 
 from collections.abc import Iterable
 from typing import Any, cast
 
+import msgspec
 from sqlalchemy import Connection
 
 from tensorhold.model.checksums import seal, unseal
 from tensorhold.model.errors import Error
 from tensorhold.model.parallel import run_all
 from tensorhold_server.blobs import COMMITS, TERMS, TOMBSTONES, Blobs
-from tensorhold_server.catalog import leases, rules, versions
+from tensorhold_server.catalog import grants, leases, rules, versions
+from tensorhold_server.catalog.grants import Grant
 from tensorhold_server.catalog.leases import Lease
 from tensorhold_server.catalog.rules import Rule
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store.parts import Parts, log
 
-Term = Rule | Lease
+Term = Rule | Lease | Grant
 
 
 def leave(
@@ -43,6 +45,8 @@ def write(
         blobs.write_bytes(f"{TERMS}/{term.id}", seal(term), essential=True)
         if isinstance(term, Rule) and term.serial > 1:
             remove_terms(blobs, [Rule(term.name, term.serial - 1, None).id])
+        if isinstance(term, Grant) and term.revoked:
+            remove_terms(blobs, [msgspec.structs.replace(term, revoked=0).id])
     for record in committed:
         blobs.write_bytes(f"{COMMITS}/{record.id}", seal(record.as_committed), essential=True)
     if keys := [f"{TOMBSTONES}/{version_id}" for version_id in deleted]:
@@ -75,7 +79,7 @@ def read_commit(blobs: Blobs, version_id: str) -> Record:
 
 
 def current_terms(db: Connection) -> dict[str, Term]:
-    terms: list[Term] = [*rules.all_rules(db), *leases.single(db)]
+    terms: list[Term] = [*rules.all_rules(db), *leases.single(db), *grants.all_grants(db)]
     return {term.id: term for term in terms}
 
 

@@ -18,6 +18,7 @@ from tensorhold.model.source import Want
 from tensorhold.model.streams import scratch
 from tensorhold.model.versions import Ref
 from tensorhold.transfer.download import StoredSource
+from tensorhold_server import metrics
 from tensorhold_server.catalog import health, holdings, versions
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.store.listings import lost, not_found
@@ -70,6 +71,7 @@ class Reads(Part):
                     self.parts.open_pack(record.holder, index.id) as blob,
                 ):
                     opened.packs[index.id] = b"".join(map(bytes, blob.chunks(0, blob.size)))
+                    metrics.READ_BYTES.inc(blob.size)
         return len(opened.packs) == len(indexes)
 
     def close(self, lease: str) -> None:
@@ -95,6 +97,7 @@ class Reads(Part):
             except NotFoundError as error:
                 self._readable(version_id, pack_id)  # it may have been collected just now
                 raise (CorruptError(str(error)) if durable else NotFoundError(_LEFT_MEMORY)) from None
+            metrics.READ_BYTES.inc(sum(stop - start for start, stop in ranges))
             yield stack.enter_context(contextlib.closing(BlobRanges(blob, ranges)))
 
     def crop(self, version_id: str, boxes: list[tuple[int, Box]]) -> Cropped:

@@ -4,7 +4,7 @@ import contextlib
 
 from tensorhold.model.errors import CorruptError, NoSpaceError, NotFoundError
 from tensorhold_server.blobs import COMMITS, TERMS, TOMBSTONES
-from tensorhold_server.catalog import clock, meetings, rules, uploads, versions
+from tensorhold_server.catalog import clock, grants, meetings, rules, uploads, versions
 from tensorhold_server.catalog.schema import VersionState
 from tensorhold_server.store import marks
 from tensorhold_server.store.parts import Parts, log
@@ -46,6 +46,8 @@ def find_disagreement(parts: Parts) -> str | None:
                     known = rules.of(db, term.name)
                     if known is None or known.serial < term.serial:
                         return f"storage has a rule for {term.name!r} that the catalog does not know"
+                if isinstance(term, grants.Grant) and grants.is_news(db, term):
+                    return "storage has a token or a revocation that the catalog does not know"
     if (unknown := committed - states.keys()) and (unknown := unknown & parts.blobs.ids(COMMITS)):
         return f"storage has {len(unknown):,} versions that the catalog does not know"
     if revived := live & deleted:

@@ -11,6 +11,7 @@ from tensorhold_server.catalog.meetings import Meeting, SeatRow
 
 _encode = msgspec.msgpack.encode
 _RANKS_SHOWN = 20
+_LOAD = "a load"
 _SUPERSEDED = _encode(Failure(ConflictError.code, "a newer process has taken this rank's place"))
 
 
@@ -26,11 +27,15 @@ def _purpose(seat: Seat) -> tuple[str, str]:
             for field, value in msgspec.structs.asdict(seat.ref).items()
             if value not in (None, "") and value is not False
         }
-        name, what = chosen.pop("name"), f"a load{f' with {chosen}' * bool(chosen)}"
+        name, what = chosen.pop("name"), f"{_LOAD}{f' with {chosen}' * bool(chosen)}"
     return (
         name,
         f"{what} by {seat.world.size} ranks{f' of run {seat.world.launch!r}' * bool(seat.world.launch)}",
     )
+
+
+def is_for_loading(meeting: Meeting) -> bool:
+    return meeting.key.startswith(_LOAD)
 
 
 def take_seat(db: Connection, seat: Seat, message: bytes) -> tuple[SeatRow, list[str]]:

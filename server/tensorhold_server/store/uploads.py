@@ -16,6 +16,7 @@ from tensorhold.model.places import DISK
 from tensorhold.model.service import Receipt, Reuse, Upload, changed_while_sent
 from tensorhold.model.streams import Chunk, Reader
 from tensorhold.model.versions import Draft, Version, fresh_id
+from tensorhold_server import metrics
 from tensorhold_server.blobs import MANIFESTS
 from tensorhold_server.catalog import clock, events, holdings, rules, uploads, versions
 from tensorhold_server.catalog.schema import Health
@@ -40,6 +41,11 @@ def _register(db: Connection, upload: Upload, keys: Sequence[str]) -> None:
 
 
 class Uploads(Part):
+    def vet(self, draft: Draft) -> None:
+        """Refuse, before a file is sent, what is sure to be refused after."""
+        if draft.place != DISK:
+            self.parts.memory.inventory.candidates(draft.place)
+
     def begin(self, draft: Draft) -> Upload:
         with self.parts.catalog.writing() as db:
             upload = self._open(db, draft)
@@ -188,6 +194,8 @@ class Uploads(Part):
             parts.scan_waiting.set()
         for version_id in displaced:
             parts.displaced.put(version_id)
+        metrics.COMMITS.inc()
+        metrics.COMMITTED_BYTES.inc(record.nbytes)
         log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)
         return parts.version(record)
 

@@ -41,12 +41,12 @@ class Watching(Part):
             _hold_onward(db, watch, after)
         return after
 
-    def events(self, watch: Watch, may_wait: bool) -> EventPage:
+    def events(self, watch: Watch, may_wait: bool, within: str = "") -> EventPage:
         parts = self.parts
         parts.require_agreement()
         with parts.catalog.reading(at_one_moment=True) as db:
             # One at a time, so that each hold begins when its version is told.
-            told, cursor = _after(db, watch, _cursor(db, watch), 1 if watch.hold else _PAGE)
+            told, cursor = _after(db, watch, _cursor(db, watch), 1 if watch.hold else _PAGE, within)
             if not (watch.hold and (told or _is_running_out(db, watch))):
                 return EventPage([_event(parts, db, *each) for each in told], cursor)
         with parts.catalog.writing() as db:
@@ -63,7 +63,9 @@ def _cursor(db: Connection, watch: Watch) -> int:
     return events.last_id(db) if watch.name is None else versions.last_number(db, watch.name)
 
 
-def _after(db: Connection, watch: Watch, after: int, limit: int) -> tuple[list[tuple[int, Record]], int]:
+def _after(
+    db: Connection, watch: Watch, after: int, limit: int, within: str = ""
+) -> tuple[list[tuple[int, Record]], int]:
     """The next commits with their cursors, and the cursor to go on from."""
     if (name := watch.name) is None:
         oldest, last = events.forgotten_up_to(db), events.last_id(db)
@@ -72,7 +74,7 @@ def _after(db: Connection, watch: Watch, after: int, limit: int) -> tuple[list[t
                 f"the events after {after} are not known, only those from {oldest + 1} to {last}; "
                 "list the versions, and watch from now on"
             )
-        told = events.of_prefix(db, watch.prefix, after, limit)
+        told = events.of_prefix(db, watch.prefix, after, limit, within)
         return told, told[-1][0] if len(told) == limit else last
     if after >= versions.last_number(db, name):
         return [], after

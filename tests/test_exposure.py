@@ -1,0 +1,103 @@
+"""TLS on both ports, and what the server refuses to expose."""
+
+import os
+import pickle
+import subprocess
+
+import numpy as np
+import pytest
+import trustme
+
+import tensorhold
+from tests.servers import COMMAND, Server
+
+STATE = np.arange(5_000_000, dtype=np.float32)
+TRANSPORTS = pytest.mark.parametrize("transport", ["http", "grpc"])
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("pem"), trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(folder / "ca")
+    issued.cert_chain_pems[0].write_to_path(folder / "cert")
+    issued.private_key_pem.write_to_path(folder / "key")
+    authority.private_key_pem.write_to_path(folder / "other key")
+    lock = ["openssl", "pkey", "-in", "key", "-aes256", "-passout", "pass:word", "-out", "locked key"]
+    subprocess.run(lock, cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def secured(pem):
+    with Server(pem / "server", tls_cert=pem / "cert", tls_key=pem / "key") as running:
+        yield running
+
+
+@TRANSPORTS
+def test_a_private_ca_is_trusted_only_when_it_is_named(secured, pem, name, transport, monkeypatch):
+    with pytest.raises(tensorhold.Error, match=r"not trusted.*TENSORHOLD_CA"):
+        secured.client(transport).names()
+    client = pickle.loads(pickle.dumps(secured.client(transport, ca=pem / "ca")))
+    client.save(STATE, name)
+    monkeypatch.setenv("TENSORHOLD_CA", str(pem / "ca"))
+    assert np.array_equal(secured.client(transport).load(name), STATE)
+    with pytest.raises(tensorhold.Error, match="not trusted"):
+        tensorhold.Client(secured.urls[transport].replace("127.0.0.1", "localhost"), token="x").names()
+
+
+def test_curl_moves_files_over_tls_and_hears_refusals(secured, pem, name, tmp_path):
+    np.save(file := tmp_path / "w.npy", STATE)
+    trust = ("--cacert", pem / "ca")
+    assert secured.ask(f"/v1/data/{name}", "-T", file, *trust)[0] == 201
+    assert secured.curl(f"/v1/data/{name}?format=npy", *trust).stdout == file.read_bytes()
+    assert secured.ask(f"/v1/data/{name}?format=dense", "-T", file, *trust)[0] == 400
+    assert secured.ask(f"/v1/data/{name}", "-T", file, "-H", "Expect:", *trust, token="wrong")[0] == 401
+
+
+@TRANSPORTS
+def test_the_wrong_scheme_is_named_at_once(secured, server, transport):
+    plain, secure = secured.urls[transport].replace("s:", ":"), server.urls[transport].replace(":", "s:", 1)
+    with pytest.raises(tensorhold.Error, match=f"speaks TLS; .* {secured.urls[transport]}"):
+        tensorhold.Client(plain, token="x").names()
+    with pytest.raises(tensorhold.Error, match=f"does not speak TLS; .* {server.urls[transport]}"):
+        tensorhold.Client(secure, token="x").names()
+
+
+def test_a_ca_that_is_none_is_refused(pem):
+    for file, why in (("absent", "No such file"), ("key", "no PEM certificate")):
+        with pytest.raises(tensorhold.InvalidDataError, match=why):
+            tensorhold.Client("https://127.0.0.1", ca=pem / file)
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        (["--host", "0.0.0.0"], "--tls-cert and --tls-key; or --insecure"),
+        (["--host", "::", "--no-token", "--insecure"], "loopback only"),
+        (["--tls-cert", "cert"], "both --tls-cert and --tls-key"),
+        (["--tls-cert", "cert", "--tls-key", "other key"], "do not belong together"),
+        (["--tls-cert", "key", "--tls-key", "cert"], "PEM form"),
+        (["--tls-cert", "cert", "--tls-key", "locked key"], "has a password"),
+        (["--admin-token-file", os.devnull], "has no token"),
+    ],
+)
+def test_an_unsafe_or_broken_start_is_refused_before_anything_is_made(pem, tmp_path, options, why):
+    command = [COMMAND, "serve", "--data", tmp_path / "data", "--http-port=0", "--grpc-port=0", *options]
+    done = subprocess.run(command, cwd=pem, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, why in done.stderr, done.stderr.count("\n")) == (2, True, 1), done.stderr
+    assert not (tmp_path / "data").exists()
+
+
+def test_without_a_token_only_this_host_and_no_foreign_page_is_served(start_server, name):
+    server = start_server(token=None, no_token=1)
+    for transport in ("http", "grpc"):
+        server.client(transport).save(1, name)
+    assert server.ask("/v1/names", "-H", f"Origin: {server.url}") == (200, {"names": [name], "next": None})
+    for header in ("Origin: http://example.org", "Origin: null", "Host: 127.0.0.1.example.org"):
+        assert server.ask(f"/v1/data/{name}", "-d", "[1]", "-H", header)[0] == 403
+
+
+def test_a_token_file_may_come_from_any_editor(start_server, tmp_path):
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsesame\r\n")
+    assert start_server(token=None, admin_token_file=tmp_path / "token").client(token="sesame").names() == []
