@@ -38,7 +38,7 @@ def test_a_confined_server_serves_and_keeps_its_data_and_token(up):
         for pid in server.processes():
             status = Path(f"/proc/{pid}/status").read_text()
             assert re.search(r"Uid:(\t10001){4}\n", status)
-            assert re.search(r"CapBnd:\t0+\n", status)
+            assert re.search(r"CapEff:\t0+\n", status)
         assert "Read-only file system" in server.execute("touch", "/var/tmp/file").stderr
         assert stat.S_IMODE((project.volumes / "data/token").stat().st_mode) == 0o600
         assert token not in server.log

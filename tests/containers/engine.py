@@ -12,15 +12,15 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 from tests import composing
 from tests.containers.images import BUILDAH, PROGRAMS, buildah, configuration
-from tests.servers import eventually
 
 ADDRESSES = [f"10.74.70.{number}" for number in range(1, 100)]
 _GATEWAY = ADDRESSES[0]
-_START_SECONDS = 120
+_START_SECONDS = 90
 _POSTGRES = """
 export PGDATA=/var/lib/postgresql/data
 if [ ! -e $PGDATA/PG_VERSION ]; then
@@ -52,10 +52,11 @@ class Container:
         self._options += [f"--env={key}={it}" for key, it in service.get("environment", {}).items() if it]
         self._options += [f"--user={service['user']}"] if "user" in service else []
         if service["read_only"]:
-            for own in ("run/.containerenv", "etc/hosts", "etc/hostname"):
+            for own in ("etc/hosts", "etc/hostname"):
                 (root / own).touch()
             _run("mount", "--bind", "-o", "ro", root, root)
-            project.callback(_run, "umount", root)
+            project.callback(_run, "umount", "--recursive", root)
+            _run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", root / "run")  # buildah writes there
         project.callback(lambda: self.is_running and self.stop(signal.SIGKILL))
 
     def _mounts(self, root):
@@ -111,14 +112,11 @@ class Container:
         if condition == "service_completed_successfully":
             assert self.process.wait(_START_SECONDS) == 0, self.log
             return
-
-        def is_healthy():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(1)
+        deadline = time.monotonic() + _START_SECONDS
+        while (health := self.check_health()).returncode:
             assert self.is_running, self.log
-            return not self.check_health().returncode
-
-        eventually(is_healthy, _START_SECONDS)
+            assert time.monotonic() < deadline, health.stderr + self.log
+            time.sleep(1)
 
     @property
     def log(self):
@@ -192,7 +190,7 @@ class Project(contextlib.ExitStack):
     def join(self, name):
         """A new namespace on the network, and its address, to which the name now leads."""
         number = next(_hosts)
-        space, address = f"tensorhold{number}", ADDRESSES[number]
+        space, address = f"th{os.getpid()}-{number}", ADDRESSES[number]
         _run("ip", "netns", "add", space)
         self.callback(_run, "ip", "netns", "delete", space)
         _run("ip", "link", "add", space, "type", "veth", "peer", "name", "eth0", "netns", space)
