@@ -2,6 +2,8 @@
 set -eu
 AWS_SECRET_ACCESS_KEY=$(cat /secrets/s3/secret)
 export AWS_ACCESS_KEY_ID=tensorhold AWS_SECRET_ACCESS_KEY
+# It would set aside seven volumes at a time, and a small disk would have none left for the bucket.
+export WEED_MASTER_VOLUME_GROWTH_COPY_1=1
 
 # Its shell exits with 0 even when a command fails.
 ask() { echo "$1" | weed shell -master=127.0.0.1:9333 -filer=127.0.0.1:8888 2>/dev/null; }

@@ -81,7 +81,8 @@ class Container:
             yield f"--volume={source}:{target}:{mode}"
 
     def _command(self, arguments):
-        run = [*BUILDAH, "run", "--isolation=chroot", *self._options, self._id, "--", *arguments]
+        # Without env, buildah would look for the program before the volumes are there.
+        run = [*BUILDAH, "run", "--isolation=chroot", *self._options, self._id, "--", "env", *arguments]
         return ["ip", "netns", "exec", self._namespace, *run]
 
     def start(self):
