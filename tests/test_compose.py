@@ -40,7 +40,7 @@ def test_other_hosts_are_admitted_only_with_tls(files):
     assert published(services) == both_ports(files, "127.0.0.1") | both_ports(files, "192.0.2.7")
     for name in SERVERS[files]:
         assert services[name]["environment"]["TENSORHOLD_INSECURE"] == "0"
-        assert services[name]["environment"]["TENSORHOLD_TLS_CERT"] == "/tls/cert.pem"
+        assert services[name]["environment"]["TENSORHOLD_TLS_CERT"] == "/tls/server.pem"
     for given, missing in [("address", "TENSORHOLD_TLS_FOLDER"), ("tls_folder", "TENSORHOLD_ADDRESS")]:
         with pytest.raises(ValueError, match=missing):
             read(with_tls(files), **{given: ELSEWHERE[given]})

@@ -4,10 +4,10 @@ services:
   server-1: &server
     environment:
       TENSORHOLD_INSECURE: "0"
-      TENSORHOLD_TLS_CERT: /tls/cert.pem
-      TENSORHOLD_TLS_KEY: /tls/key.pem
+      TENSORHOLD_TLS_CERT: /tls/server.pem
+      TENSORHOLD_TLS_KEY: /tls/server.key
     volumes:
-      - ${TENSORHOLD_TLS_FOLDER:?give the full path of the folder with cert.pem and key.pem}:/tls:ro
+      - ${TENSORHOLD_TLS_FOLDER:?give the full path of the folder with server.pem and server.key}:/tls:ro
   server-2: *server
 
   balancer:

@@ -19,12 +19,12 @@ def up(tmp_path):
 
 @pytest.fixture
 def up_with_tls(up, tmp_path, monkeypatch):
-    """With a certificate that is made as docs/containers.md says, and that clients trust."""
+    """With a certificate that is made as docs/access.md says, and that clients trust."""
     (folder := tmp_path / "tls").mkdir()
     names = ",".join(f"IP:{address}" for address in ADDRESSES)
-    command = "openssl req -x509 -newkey rsa:3072 -noenc -days 365 -keyout key.pem -out cert.pem"
-    command += f" -subj /CN=tensorhold -addext subjectAltName={names}"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365"
+    command += f" -keyout server.key -out server.pem -subj /CN=tensorhold -addext subjectAltName={names}"
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    os.chown(folder / "key.pem", 10001, -1)
-    monkeypatch.setenv("TENSORHOLD_CA", str(folder / "cert.pem"))
+    os.chown(folder / "server.key", 10001, -1)
+    monkeypatch.setenv("TENSORHOLD_CA", str(folder / "server.pem"))
     return lambda files: up(composing.with_tls(files), address=ADDRESSES[0], tls_folder=folder)

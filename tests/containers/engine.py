@@ -21,6 +21,7 @@ from tests.containers.images import BUILDAH, PROGRAMS, buildah, configuration
 ADDRESSES = [f"10.74.70.{number}" for number in range(1, 100)]
 _GATEWAY = ADDRESSES[0]
 _START_SECONDS = 90
+_FILES = "1024:20000"
 _POSTGRES = """
 export PGDATA=/var/lib/postgresql/data
 if [ ! -e $PGDATA/PG_VERSION ]; then
@@ -44,7 +45,7 @@ class Container:
         self._project, self._folder = project, project.folder / name
         image = f"localhost/{service['build']['target'] if 'build' in service else 'stand-in'}"
         self.image = configuration(image)
-        self._id = buildah("from", "--pull-never", image)
+        self._id = buildah("from", "--pull-never", f"--dns={_GATEWAY}", f"--ulimit=nofile={_FILES}", image)
         project.callback(buildah, "rm", self._id)
         root = Path(buildah("mount", self._id))
         self._folder.mkdir()
@@ -52,7 +53,7 @@ class Container:
         self._options += [f"--env={key}={it}" for key, it in service.get("environment", {}).items() if it]
         self._options += [f"--user={service['user']}"] if "user" in service else []
         if service["read_only"]:
-            for own in ("etc/hosts", "etc/hostname"):
+            for own in ("etc/hosts", "etc/hostname", "etc/resolv.conf"):
                 (root / own).touch()
             _run("mount", "--bind", "-o", "ro", root, root)
             project.callback(_run, "umount", "--recursive", root)
@@ -60,9 +61,7 @@ class Container:
         project.callback(lambda: self.is_running and self.stop(signal.SIGKILL))
 
     def _mounts(self, root):
-        mounts = {"/etc/resolv.conf": (self._project.folder / "resolv.conf", "ro")}
-        if "build" not in self.service:
-            mounts[PROGRAMS] = PROGRAMS, "ro"
+        mounts = {} if "build" in self.service else {PROGRAMS: (PROGRAMS, "ro")}
         for number, entry in enumerate(self.service.get("tmpfs", [])):
             (source := self._folder / f"tmp{number}").mkdir()
             source.chmod(0o1777)
@@ -76,6 +75,8 @@ class Container:
                     shutil.copymode(like, source)
             mounts[volume["target"]] = source, "ro" if volume.get("read_only") else "rw"
         for target, (source, mode) in mounts.items():
+            if target in (self.image["Volumes"] or ()):  # buildah would mount either one, by chance
+                buildah("config", f"--volume={target}-", self._id)
             inside = root / str(target).lstrip("/")
             inside.mkdir(parents=True, exist_ok=True) if source.is_dir() else inside.touch()
             yield f"--volume={source}:{target}:{mode}"
@@ -182,7 +183,6 @@ class Project(contextlib.ExitStack):
         _run("ip", "link", "add", "bridge0", "up", "type", "bridge")
         self.callback(_run, "ip", "link", "delete", "bridge0")
         _run("ip", "address", "add", f"{_GATEWAY}/24", "dev", "bridge0")
-        (self.folder / "resolv.conf").write_text(f"nameserver {_GATEWAY}\n")
         command = ["dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=//"]
         self._names = subprocess.Popen([*command, f"--addn-hosts={names}"], stderr=subprocess.DEVNULL)
         self.callback(self._names.wait)
