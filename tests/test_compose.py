@@ -31,7 +31,9 @@ def test_it_starts_its_own_servers_and_publishes_them_on_loopback(files):
     others = {"secrets", "postgres", "seaweedfs", "balancer"} if files == CLUSTER else set()
     assert set(services) == SERVERS[files] | others
     assert published(services) == both_ports(files, "127.0.0.1")
-    assert published(read(files, http_port=1, grpc_port=2)["services"]) == both_ports(files, "127.0.0.1", 1, 2)
+    assert published(read(files, http_port=1, grpc_port=2)["services"]) == both_ports(
+        files, "127.0.0.1", 1, 2
+    )
 
 
 @each_set_up

@@ -46,7 +46,9 @@ def test_the_cluster_serves_and_keeps_its_data_and_secrets(up, up_with_tls):
         server = project["server-1"]
         assert "Every version is intact" in server.execute("sh", "/tensorhold.sh", "fsck").stdout
         for wrong, refusal in [("PGPASSWORD", "password auth"), ("AWS_SECRET_ACCESS_KEY", "Signature")]:
-            script = (ROOT / "docker/cluster/tensorhold.sh").read_text().replace("exec ", f"{wrong}=wrong exec ")
+            script = (
+                (ROOT / "docker/cluster/tensorhold.sh").read_text().replace("exec ", f"{wrong}=wrong exec ")
+            )
             assert refusal in server.execute("sh", "-c", script, "sh", "fsck").stderr
 
         assert len(set(made := secrets(project))) == 3

@@ -14,7 +14,9 @@ from tests.composing import GPU, ROOT, SINGLE
 from tests.containers import using
 from tests.servers import eventually
 
-LIST_PACKAGES = "import importlib.metadata as m; print(*(f'{d.name}=={d.version}' for d in m.distributions()))"
+LIST_PACKAGES = (
+    "import importlib.metadata as m; print(*(f'{d.name}=={d.version}' for d in m.distributions()))"
+)
 
 
 def ready(project):
@@ -107,5 +109,8 @@ def test_the_cuda_image_has_cupy_and_serves_without_a_driver(up):
         server, token = ready(project)
         assert_is_pinned(server, "constraints.txt", "image.txt", "image-cuda13.txt")
         using.save_load_and_watch(server, token, ("http", "grpc"), 3)
-        with using.client(server, token) as client, pytest.raises(tensorhold.Error, match="driver is missing"):
+        with (
+            using.client(server, token) as client,
+            pytest.raises(tensorhold.Error, match="driver is missing"),
+        ):
             client.save(noise(1), "w", place="cuda")

@@ -183,7 +183,14 @@ class Project(contextlib.ExitStack):
         _run("ip", "link", "add", "bridge0", "up", "type", "bridge")
         self.callback(_run, "ip", "link", "delete", "bridge0")
         _run("ip", "address", "add", f"{_GATEWAY}/24", "dev", "bridge0")
-        command = ["dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=//"]
+        command = [
+            "dnsmasq",
+            "--no-daemon",
+            "--conf-file=/dev/null",
+            "--no-resolv",
+            "--no-hosts",
+            "--local=//",
+        ]
         self._names = subprocess.Popen([*command, f"--addn-hosts={names}"], stderr=subprocess.DEVNULL)
         self.callback(self._names.wait)
         self.callback(self._names.kill)

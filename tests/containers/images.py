@@ -14,7 +14,12 @@ PROGRAMS = FOLDER / "programs"
 """SeaweedFS and PostgreSQL, which containers see at the same path."""
 # vfs works anywhere. Where overlay does, it is quicker and takes a tenth of the space.
 _DRIVER = os.environ.get("STORAGE_DRIVER", "vfs")
-BUILDAH = ["buildah", f"--storage-driver={_DRIVER}", f"--root={FOLDER / _DRIVER}", f"--runroot={FOLDER / 'run'}"]
+BUILDAH = [
+    "buildah",
+    f"--storage-driver={_DRIVER}",
+    f"--root={FOLDER / _DRIVER}",
+    f"--runroot={FOLDER / 'run'}",
+]
 _AUTHORITIES = "usr/local/share/ca-certificates"
 
 
