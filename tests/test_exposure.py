@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import ssl
 import subprocess
 
 import numpy as np
@@ -9,9 +10,10 @@ import pytest
 import trustme
 
 import tensorhold
-from tests.servers import COMMAND, Server
+from tests.servers import COMMAND, Server, eventually, read_response
 
 STATE = np.arange(5_000_000, dtype=np.float32)
+SIZE = 1_500_001
 TRANSPORTS = pytest.mark.parametrize("transport", ["http", "grpc"])
 
 
@@ -53,6 +55,33 @@ def test_curl_moves_files_over_tls_and_hears_refusals(secured, pem, name, tmp_pa
     assert secured.curl(f"/v1/data/{name}?format=npy", *trust).stdout == file.read_bytes()
     assert secured.ask(f"/v1/data/{name}?format=dense", "-T", file, *trust)[0] == 400
     assert secured.ask(f"/v1/data/{name}", "-T", file, "-H", "Expect:", *trust, token="wrong")[0] == 401
+
+
+def test_tls_connections_are_reused_pipelined_and_cut_without_harm(secured, pem, name):
+    def connect():
+        context = ssl.create_default_context(cafile=pem / "ca")
+        return context.wrap_socket(secured.connect(), server_hostname="127.0.0.1")
+
+    def put(value):
+        return secured.head("PUT", f"/v1/data/{name}?dtype=uint8&shape={SIZE}", SIZE) + bytes([value]) * SIZE
+
+    get = secured.head("GET", f"/v1/data/{name}?format=raw")
+    with connect() as link, link.makefile("rb") as answers:
+        for value in (1, 2):
+            link.sendall(put(value))
+            assert read_response(answers)[0] == 201
+            link.sendall(get + get)
+            assert [read_response(answers)[2] for _ in range(2)] == [bytes([value]) * SIZE] * 2
+        link.sendall(put(3) + get)
+        status, headers, _ = read_response(answers)
+        assert status == 201
+        assert headers.get("connection") == "close" or read_response(answers)[2] == b"\3" * SIZE
+    for ending in (b"", b"\x17\3\3\0\x20" + bytes(32)):
+        with connect() as link:
+            link.sendall(put(4)[:-1])
+            os.write(link.fileno(), ending)
+    eventually(lambda: secured.sql("SELECT * FROM uploads") == [])
+    assert len(secured.client(ca=pem / "ca").versions(name)) == 3
 
 
 @TRANSPORTS

@@ -23,7 +23,7 @@ from tensorhold_server.handling.access import Access
 from tensorhold_server.handling.readiness import Readiness
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest.app import create_app
-from tensorhold_server.rest.protocol import LendingProtocol
+from tensorhold_server.rest.protocol import protocol_with
 from tensorhold_server.settings import Settings
 from tensorhold_server.store import Store, open_store
 from tensorhold_server.store.parts import log
@@ -112,10 +112,9 @@ async def _serve_ports(settings: Settings, store: Store, secured: tls.Tls | None
     )
     config = uvicorn.Config(
         create_app(access, readiness, workers),
-        http=LendingProtocol,
+        http=protocol_with(secured.context if secured else None),
         ws="none",
         lifespan="off",
-        ssl_context_factory=(lambda *_: secured.context) if secured else None,
         log_config=None,
         access_log=False,
         server_header=False,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tensorhold.transports import tokens
 from tensorhold.transports.endpoints import MAX_IDLE_SECONDS, Endpoint
+from tensorhold.transports.tls import ClientSocket
 from tensorhold.transports.tuning import tune
 
 
@@ -26,9 +27,7 @@ class Connection:
         """Wake the thread that is using the connection."""
         if (link := self.http.sock) is not None:
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(
-                    link, socket.SHUT_RDWR
-                )  # not TLS's own, which is not for other threads
+                link.shutdown(socket.SHUT_RDWR)
 
 
 def _close_all(idle: collections.deque[Connection]) -> None:
@@ -75,15 +74,14 @@ class Pool(Endpoint):
         return not closed.poll(0)
 
     def _connect(self, timeout: float) -> Connection:
-        if self._tls:
-            link: http.client.HTTPConnection = http.client.HTTPSConnection(
-                self._host, self._port, timeout=timeout, context=self._tls
-            )
-        else:
-            link = http.client.HTTPConnection(self._host, self._port, timeout=timeout)
+        link = http.client.HTTPConnection(self._host, self._port, timeout=timeout)
         try:
             link.connect()
             tune(link.sock)
+            if self._tls:
+                link.default_port = http.client.HTTPS_PORT  # which the Host header leaves out
+                link.sock = ClientSocket(link.sock, self._tls, self._host)
+                link.sock.shake_hands()
             token = self._kept(self._token or tokens.find(*link.sock.getpeername()[:2]))
         except BaseException:
             link.close()

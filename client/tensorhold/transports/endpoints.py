@@ -45,7 +45,7 @@ class Endpoint(ABC):
             raise DeniedError("the token has characters that no token has")
         self.url = url.rstrip("/")
         self.path = parts.path.rstrip("/")
-        self.has_connected = self.has_answered = False
+        self.has_connected = False
         self._host = parts.hostname
         self._port = port or _DEFAULT_PORTS[parts.scheme]
         self._tls = _trusting(ca) if parts.scheme.endswith("s") else None
@@ -75,14 +75,18 @@ class Endpoint(ABC):
 
     def broken(self, why: object) -> Error:
         """For a request that got no answer. With the wrong scheme, no retry would help."""
-        scheme, _, rest = self.url.partition(":")
         if self._tls and "WRONG_VERSION_NUMBER" in str(why):
+            scheme, _, rest = self.url.partition(":")
             return Error(f"{self.url} does not speak TLS; the server's URL may be {scheme[:-1]}:{rest}")
-        if not (self._tls or self.has_answered):
+        return (None if self.has_connected else self.wrong_scheme()) or self.unreachable(why)
+
+    def wrong_scheme(self) -> Error | None:
+        """An error if the URL is plain, and the port is not."""
+        if not self._tls:
             with contextlib.suppress(OSError, UnicodeError):
                 ssl.get_server_certificate((self._host, self._port), timeout=_PROBE_SECONDS)
-                return Error(f"{self.url} speaks TLS; set the server's URL to {scheme}s:{rest}")
-        return self.unreachable(why)
+                return Error(f"{self.url} speaks TLS; set the server's URL to {self.url.replace(':', 's:', 1)}")
+        return None
 
     def unreachable(self, why: object) -> UnavailableError:
         if self.has_connected:

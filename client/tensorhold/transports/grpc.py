@@ -124,7 +124,7 @@ class GrpcService(RemoteService):
                 watchdog.expect()
                 for message in call:
                     watchdog.rest()
-                    self._channels.has_connected = self._channels.has_answered = True
+                    self._channels.has_connected = True
                     yield grpc_wire.data_of("CallResponse", message)
                     watchdog.expect()
             except grpc.RpcError as error:
@@ -157,7 +157,7 @@ class GrpcService(RemoteService):
     def _explain(self, error: Any) -> Error:
         url, details = self._channels.url, error.details() or ""
         if code := dict(error.trailing_metadata() or ()).get(grpc_wire.ERROR_KEY):
-            self._channels.has_connected = self._channels.has_answered = True
+            self._channels.has_connected = True
             return BY_CODE.get(code, Error)(details)
         if error.code() in _FOREIGN:
             return Error(f"{url} answered {error.code().name}, and not as a Tensorhold server does")

@@ -92,7 +92,6 @@ class HttpService(RemoteService):
         try:
             # If sending failed, the server has probably refused the request, and its answer says why.
             response = link.getresponse()
-            self._pool.has_answered = True
             if response.status == 200:
                 return response
             with response:
@@ -103,8 +102,11 @@ class HttpService(RemoteService):
             raise self.explain(failure or error, name) from error
 
     def _refusal(self, response: http.client.HTTPResponse) -> Error:
+        answer = response.read(_MAX_PROBLEM_BYTES)
         with contextlib.suppress(msgspec.DecodeError):
-            return msgspec.json.decode(response.read(_MAX_PROBLEM_BYTES), type=wire.Problem).error()
+            return msgspec.json.decode(answer, type=wire.Problem).error()
+        if response.status == 400 and (mismatch := self._pool.wrong_scheme()):
+            return mismatch
         kind = UnavailableError if response.status in _PASSING_STATUSES else Error
         return kind(f"{self._pool.url} answered {response.status}, and not as a Tensorhold server does")
 

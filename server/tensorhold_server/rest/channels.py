@@ -1,12 +1,14 @@
 """How a worker thread reads a request's body and writes its response."""
 
 import asyncio
+import contextlib
 import os
 import select
 import socket
+import ssl
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Send
@@ -14,6 +16,7 @@ from starlette.types import Receive, Send
 from tensorhold.model.errors import InvalidDataError, UnavailableError
 from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.streams import Chunk, ChunkReader
+from tensorhold.transports.tls import Session
 from tensorhold_server.handling.workers import CHECK_SECONDS, Patience
 from tensorhold_server.store.packs import BlobRanges
 
@@ -53,11 +56,14 @@ class SocketChannel(Channel):
     def readinto(self, into: memoryview, /) -> int:
         if (count := self._start.readinto(into)) or not (self.unread and into):
             return count
-        count = self._when_ready(select.POLLIN, self._socket.recv_into, into[: self.unread])
+        count = self._receive(into[: self.unread])
         if not count:
             raise cut_off()
         self.unread -= count
         return count
+
+    def _receive(self, into: memoryview) -> int:
+        return self._when_ready(select.POLLIN, self._socket.recv_into, into)
 
     def write(self, chunk: Chunk) -> None:
         rest = memoryview(chunk)
@@ -93,8 +99,38 @@ class SocketChannel(Channel):
                 raise UnavailableError(f"the transfer broke off: {error.strerror}") from error
 
 
+class SecureChannel(SocketChannel):
+    """A lent socket with TLS."""
+
+    def __init__(
+        self, session: Session, connection: socket.socket, start: bytes, length: int, patience: Patience
+    ) -> None:
+        super().__init__(connection, start, length, patience)
+        self._session = session
+
+    def _receive(self, into: memoryview) -> int:
+        with _tls_errors():
+            return self._session.receive(into, super()._receive)
+
+    def write(self, chunk: Chunk) -> None:
+        with _tls_errors():
+            for records in self._session.encrypt(chunk):
+                super().write(records)
+
+    def write_ranges(self, source: BlobRanges) -> None:
+        Channel.write_ranges(self, source)
+
+
+@contextlib.contextmanager
+def _tls_errors() -> Iterator[None]:
+    try:
+        yield
+    except ssl.SSLError as error:
+        raise UnavailableError(f"the transfer broke off: {error.reason}") from error
+
+
 class LoopChannel(Channel):
-    """Plain ASGI, for chunked bodies, TLS and pipelined requests. `body` is the whole, if it is here."""
+    """Plain ASGI, for chunked bodies and pipelined requests. `body` is the whole, if it is here."""
 
     def __init__(self, receive: Receive, send: Send, patience: Patience, body: bytes | None = None) -> None:
         self._receive, self._send = receive, send

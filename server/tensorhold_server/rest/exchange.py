@@ -14,6 +14,7 @@ from tensorhold_server.handling.workers import Workers, await_signal
 from tensorhold_server.rest.channels import (
     Channel,
     LoopChannel,
+    SecureChannel,
     SocketChannel,
     cut_off,
     receive_chunk,
@@ -78,7 +79,8 @@ class Threaded(Response):
 
         if is_transfer and length is not None and link.can_lend:
             connection, start = link.lend()
-            channel = SocketChannel(connection, start if body is None else body, length, workers.patience)
+            lent = (connection, start if body is None else body, length, workers.patience)
+            channel = SecureChannel(link.session, *lent) if link.session else SocketChannel(*lent)
             try:
                 response = await run(channel)
             finally:

@@ -7,7 +7,9 @@ disk's buffer and sends with `sendfile`. Every use of uvicorn's internals is in 
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import Iterator
+from typing import ClassVar, cast
 
 import httptools
 from starlette.types import Scope
@@ -15,6 +17,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tensorhold.model.limits import KIB
 from tensorhold.transports.tuning import tune
+from tensorhold.transports.tls import Session
+from tensorhold_server.rest.securing import SecureTransport
 
 _EXTENSION = "tensorhold.link"
 _MAX_HEAD_BYTES = 64 * KIB
@@ -24,11 +28,15 @@ _LINGER_SECONDS = 2
 class LendingProtocol(HttpToolsProtocol):
     """It also bounds the time and size of a request's head, which uvicorn does not."""
 
+    tls: ClassVar[ssl.SSLContext | None] = None
+    secure: SecureTransport | None = None
     _head_timer: asyncio.TimerHandle | None = None
     _head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        self.secure = SecureTransport(transport, self.tls) if self.tls else None
+        super().connection_made(cast(asyncio.Transport, self.secure or transport))
+        self.scheme = "https" if self.secure else "http"
         tune(transport.get_extra_info("socket"))
         self._await_head()
 
@@ -37,6 +45,8 @@ class LendingProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self.secure and not (data := self.secure.decrypted(data)):
+            return
         if self.cycle is None or self.cycle.response_complete:
             self._await_head()
         self._unset_keepalive_if_required()
@@ -83,6 +93,13 @@ class LendingProtocol(HttpToolsProtocol):
         self._head_timer, self._head_bytes = None, 0
 
 
+def protocol_with(context: ssl.SSLContext | None) -> type[LendingProtocol]:
+    class Protocol(LendingProtocol):
+        tls = context
+
+    return Protocol
+
+
 class Link:
     """One request's hold on its connection. Use it on the event loop only."""
 
@@ -106,7 +123,12 @@ class Link:
     def can_lend(self) -> bool:
         protocol = self._protocol
         alone = protocol.cycle is self._cycle and not protocol.pipeline
-        return alone and protocol.scheme == "http" and not self._transport.is_closing()
+        return alone and not self._transport.is_closing()
+
+    @property
+    def session(self) -> Session | None:
+        """With TLS, what the borrower of the socket needs too."""
+        return self._protocol.secure.session if self._protocol.secure else None
 
     def _duplicate_socket(self) -> socket.socket:
         original = self._transport.get_extra_info("socket")
@@ -128,6 +150,8 @@ class Link:
         cycle, protocol = self._cycle, self._protocol
         if response_sent:
             cycle.expected_content_length = 0
+        if cycle.more_body and self.session and self.session.has_unread:
+            cycle.keep_alive = False  # the borrower has taken the start of a pipelined request
         if cycle.more_body and body_read:
             # The old parser still waits for the bytes that went past it.
             cycle.more_body = False
