@@ -62,7 +62,7 @@ def test_the_cluster_serves_and_keeps_its_data_and_secrets(up, up_with_tls):
         with using.client(balancer, token, "https") as client:
             assert_same(client.load("both"), state)
         using.save_load_and_watch(balancer, token, ("https", "grpcs"), 3)
-        assert "is DOWN" not in balancer.log
+        assert "DOWN" not in balancer.log
 
 
 def test_the_balancer_follows_the_servers(up):

@@ -12,7 +12,7 @@ from tests.composing import ROOT
 FOLDER = ROOT / ".tools" / "images"
 PROGRAMS = FOLDER / "programs"
 """SeaweedFS and PostgreSQL, which containers see at the same path."""
-# vfs works anywhere. Where overlay does, it is quicker and takes a tenth of the space.
+# vfs works anywhere. Where overlay does, it is quicker and takes less space.
 _DRIVER = os.environ.get("STORAGE_DRIVER", "vfs")
 BUILDAH = [
     "buildah",
