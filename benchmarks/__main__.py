@@ -66,7 +66,8 @@ def main() -> None:
     for case in options.cases:
         print(f"{case}:", file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix="tensorhold-bench-", dir=options.scratch) as folder:
-            outcome = CASES[case](Bench(Path(folder).resolve(), kinds, options.rounds))
+            taking_part = [kind for kind in kinds if case in (kind.only_in or CASES)]
+            outcome = CASES[case](Bench(Path(folder).resolve(), taking_part, options.rounds))
         print(outcome.table, flush=True)
         targets += outcome.targets
     if targets:

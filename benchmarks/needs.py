@@ -15,5 +15,7 @@ def program(name: str, install: str) -> Need:
     return Need(shutil.which(name) is not None, f"`{name}` is not on PATH: {install}.")
 
 
-def package(name: str) -> Need:
-    return Need(find_spec(name) is not None, f"`{name}` is not installed: `pip install {name}`.")
+def package(name: str, distribution: str = "") -> Need:
+    return Need(
+        find_spec(name) is not None, f"`{name}` is not installed: `pip install {distribution or name}`."
+    )

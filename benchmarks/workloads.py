@@ -42,10 +42,14 @@ def size_of(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
 def change(tensors: Tensors) -> None:
     """Move every value by one unit in the last place, so that a save can skip nothing."""
     for tensor in tensors.values():
-        tensor.view(torch.int32).add_(1)
+        _bits(tensor).add_(1)
 
 
 def erase(tensors: Tensors) -> None:
@@ -59,7 +63,7 @@ def fingerprint(tensors: Tensors) -> str:
     for key in sorted(tensors):
         tensor = tensors[key]
         digest.update(f"{key} {tensor.dtype} {tensor.shape}".encode())
-        digest.update(tensor.numpy().data)
+        digest.update(_bits(tensor).contiguous().reshape(-1).numpy().data)
     return digest.hexdigest()
 
 

@@ -2,8 +2,10 @@
 
 from benchmarks.contenders.base import Contender, FileEndpoint, Rank, Trainer
 from benchmarks.contenders.dcp_minio import DcpMinio
+from benchmarks.contenders.orbax_local import Orbax
 from benchmarks.contenders.safetensors_nginx import SafetensorsBytes, SafetensorsFiles
 from benchmarks.contenders.tensorhold import Tensorhold
+from benchmarks.contenders.tensorizer_nginx import Tensorizer
 from benchmarks.contenders.torch_minio import TorchMinio
 
 __all__ = [
@@ -13,10 +15,12 @@ __all__ = [
     "FileEndpoint",
     "Rank",
     "SafetensorsBytes",
+    "SafetensorsFiles",
     "Tensorhold",
     "Trainer",
 ]
 
 CONTENDERS: dict[str, type[Contender]] = {
-    kind.name: kind for kind in (Tensorhold, SafetensorsBytes, SafetensorsFiles, TorchMinio, DcpMinio)
+    kind.name: kind
+    for kind in (Tensorhold, SafetensorsBytes, SafetensorsFiles, Tensorizer, TorchMinio, DcpMinio, Orbax)
 }

@@ -19,6 +19,7 @@ class Contender(ABC):
     name: ClassVar[str]  # on the command line
     label: ClassVar[str]  # in the report
     needs: ClassVar[tuple[Need, ...]]
+    only_in: ClassVar[tuple[str, ...]] = ()  # the cases that it takes part in, if not all
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.folder = folder

@@ -81,11 +81,14 @@ class SafetensorsFiles(SafetensorsBytes):
         roomy = shutil.disk_usage(SHARED_MEMORY).free > 2 * size_of(tensors)
         with tempfile.TemporaryDirectory(dir=SHARED_MEMORY if roomy else self.folder) as folder:
             staged = Path(folder, FILE)
-            self.codec.save_file(tensors, staged)
+            self.write_file(tensors, staged)
             self.connection.request("PUT", f"/{FILE}", headers={"Content-Length": str(staged.stat().st_size)})
             with staged.open("rb") as file:
                 self.connection.sock.sendfile(file)
             self._finish_put()
+
+    def write_file(self, tensors: Tensors, path: Path) -> None:
+        self.codec.save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path)
 
     def load(self) -> Tensors:
         response = self._get()

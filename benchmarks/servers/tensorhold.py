@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.machine import cpu_seconds
 from benchmarks.needs import Need
 from benchmarks.rounds import BACKGROUND_WORK
 from benchmarks.servers.process import Server, free_port, running
@@ -17,25 +18,36 @@ NEED = Need(PROGRAM.exists(), "There is no `tensorhold` beside this Python: `pip
 TOKEN = secrets.token_hex(16)
 
 
-def _await_scan(server: Server) -> None:
-    """The server scans each new version for NaN once the transfers have stopped."""
+def await_idle(server: Server, seconds: float = 0.3) -> None:
+    """Until it has used no CPU for so long. The default outlasts the scan's pause after a transfer."""
+    used = None
+    while used != (used := cpu_seconds(server.pid)):
+        time.sleep(seconds)
+
+
+def _await_scan(server: Server, ca: Path | None) -> None:
+    """The server scans each new version for NaN once the transfers have stopped.
+
+    The statistics of a large one come after its verdict, and only the server's CPU time tells of them.
+    """
     import tensorhold
 
-    with tensorhold.Client(server.url, token=TOKEN) as client:
+    with tensorhold.Client(server.url.replace(":", "s:" if ca else ":", 1), token=TOKEN, ca=ca) as client:
         for name in client.names():
             while client.versions(name)[-1].health == "unscanned":
                 time.sleep(0.02)
+    await_idle(server, 0.05)
 
 
 @contextmanager
-def serve(folder: Path, grpc_port: int = 0, **more_settings: str) -> Iterator[Server]:
+def serve(folder: Path, grpc_port: int = 0, ca: Path | None = None, **more_settings: str) -> Iterator[Server]:
     port = free_port()
     command = [PROGRAM, "serve", "--data", folder / "data", "--http-port", str(port)]
     command += ["--grpc-port", str(grpc_port)]
     # A short grace frees replaced versions during the run, which bounds the scratch space.
     settings = {"TENSORHOLD_ADMIN_TOKEN": TOKEN, "TENSORHOLD_READ_GRACE": "5", **more_settings}
-    with running(command, folder, port, "/healthz", settings) as server:
-        BACKGROUND_WORK.append(wait := partial(_await_scan, server))
+    with running(command, folder, port, None if ca else "/healthz", settings) as server:
+        BACKGROUND_WORK.append(wait := partial(_await_scan, server, ca))
         try:
             yield server
         finally:

@@ -85,7 +85,9 @@ class Endpoint(ABC):
         if not self._tls:
             with contextlib.suppress(OSError, UnicodeError):
                 ssl.get_server_certificate((self._host, self._port), timeout=_PROBE_SECONDS)
-                return Error(f"{self.url} speaks TLS; set the server's URL to {self.url.replace(':', 's:', 1)}")
+                return Error(
+                    f"{self.url} speaks TLS; set the server's URL to {self.url.replace(':', 's:', 1)}"
+                )
         return None
 
     def unreachable(self, why: object) -> UnavailableError:

@@ -16,8 +16,8 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tensorhold.model.limits import KIB
-from tensorhold.transports.tuning import tune
 from tensorhold.transports.tls import Session
+from tensorhold.transports.tuning import tune
 from tensorhold_server.rest.securing import SecureTransport
 
 _EXTENSION = "tensorhold.link"
