@@ -14,7 +14,10 @@ from tests.servers import COMMAND, Server
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WITH_SNIPPETS = [it for it in PAGES if re.search("```(python|sh)", it.read_text()) and it.name != "gpu.md"]
+NEED_MORE = ("gpu.md", "containers.md")  # a GPU; an engine and sudo
+WITH_SNIPPETS = [
+    it for it in PAGES if re.search("```(python|sh)", it.read_text()) and it.name not in NEED_MORE
+]
 TORCH = """
 import os, torch, tensorhold
 model = torch.nn.ModuleDict({"h": torch.nn.Sequential(torch.nn.Linear(4, 2))})
