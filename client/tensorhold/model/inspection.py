@@ -1,7 +1,9 @@
 """Looking into stored versions: what is asked, and what comes back."""
 
+import json
+import math
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, Protocol, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 import msgspec
 
@@ -214,6 +216,19 @@ class Inspecting(Protocol):
 
 
 T = TypeVar("T")
+
+
+def as_plain(answer: object) -> Any:
+    """An answer as lists and dicts that are valid JSON, which has no NaN or infinity but as text."""
+
+    def spelled(value: Any) -> Any:
+        if type(value) is float:
+            return value if math.isfinite(value) else json.dumps(value)
+        if type(value) is dict:
+            return {name: spelled(item) for name, item in value.items()}
+        return [spelled(item) for item in value] if type(value) in (list, tuple) else value
+
+    return spelled(msgspec.to_builtins(answer))
 
 
 def pinned(*versions: Version) -> list[Ref]:

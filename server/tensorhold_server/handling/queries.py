@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator
 
 from tensorhold.model import dtypes
+from tensorhold.model.inspection import DiffAsk, HeatMapAsk, HistoryAsk, Order, StatsAsk
 from tensorhold.model.slices import parse_index, parse_sequences, parse_shape
 from tensorhold.model.versions import Draft, Ref
 
@@ -75,6 +76,65 @@ class DownloadQuery(VersionQuery):
 
     def ref(self, name: str) -> Ref:
         return Ref(name, self.version, self.step, healthy=self.healthy)
+
+
+class WorkQuery(Query):
+    wait: float | None = Field(
+        None, ge=0, le=1e6, description="Work for about so many seconds at most. The default is until done."
+    )
+
+
+class _KeysQuery(VersionQuery, WorkQuery):
+    key: str | None = Field(None, description="Only this key, subtree or glob.")
+    contains: str = Field("", description="Only the keys that have this text, in either case.")
+    after: int = Field(0, description="The `next` of the page before.")
+    limit: int = 1000
+
+    def _choice(self) -> dict[str, Any]:
+        keys = None if self.key is None else (self.key,)
+        return {"keys": keys, "contains": self.contains, "after": self.after, "limit": self.limit}
+
+
+class StatsQuery(_KeysQuery):
+    nan: bool = Field(False, description="Only the tensors that have NaN.")
+    bins: int = Field(0, description="Add a histogram with so many bins.")
+
+    def ask(self) -> StatsAsk:
+        return StatsAsk(**self._choice(), nan=self.nan, bins=self.bins)
+
+
+class DiffQuery(_KeysQuery):
+    old: str | None = Field(None, description="The old version's name, if it is another.")
+    old_version: int | None = Field(
+        None, description="The default is the version before the new one, or the latest of another name."
+    )
+    old_step: int | None = None
+    order: Order = Field("relative", description="Which change comes first: the largest, or by the tree.")
+    unchanged: bool = Field(False, description="List what is unchanged too, rather than just count it.")
+
+    def refs(self, name: str) -> list[Ref]:
+        return [Ref(name if self.old is None else self.old, self.old_version, self.old_step), self.ref(name)]
+
+    def ask(self) -> DiffAsk:
+        return DiffAsk(**self._choice(), order=self.order, unchanged=self.unchanged)
+
+
+class HistoryQuery(WorkQuery):
+    key: str = Field("", description="The tensor's. A lone tensor needs none.")
+    sample: int = Field(0, description="Only so many versions, evenly spread. The default is all.")
+    after: int = Field(0, description="The `next` of the page before.")
+    limit: int = 1000
+
+    def ask(self) -> HistoryAsk:
+        return HistoryAsk(key=self.key, sample=self.sample, after=self.after, limit=self.limit)
+
+
+class HeatMapQuery(VersionQuery, WorkQuery):
+    key: str = Field("", description="The tensor's. A lone tensor needs none.")
+    cells: int = Field(128, description="The most on each side.")
+
+    def ask(self) -> HeatMapAsk:
+        return HeatMapAsk(self.key, self.cells)
 
 
 class DeleteQuery(VersionQuery):

@@ -14,6 +14,7 @@ from tensorhold_server.rest.calls import call_route
 from tensorhold_server.rest.data import data_routes
 from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.gate import Gate, problem
+from tensorhold_server.rest.inspection import inspection_routes
 from tensorhold_server.rest.listings import as_json, listing_routes
 from tensorhold_server.rest.placement import placement_routes
 from tensorhold_server.rest.readiness import readiness_routes
@@ -32,6 +33,7 @@ def create_app(access: Access, workers: Workers) -> FastAPI:
     app.router.routes.insert(0, call_route(workers))
     app.include_router(data_routes(workers))
     app.include_router(listing_routes(workers))
+    app.include_router(inspection_routes(workers))
     app.include_router(retention_routes(workers))
     app.include_router(placement_routes(workers))
     app.include_router(event_routes(workers))
