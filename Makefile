@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 CHECKERS := $(abspath $(VENV))/checkers
 # The files that run a second time, with their clients on gRPC.
-GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks retention watch)
+GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options placement ranks retention stats watch)
 
 .PHONY: demo serve test test-gpu lint protos bench clean
 

@@ -157,6 +157,42 @@ def test_100_000_tensors_meet_no_limit(store, pb, server, name):
     first, *rest = store.Info(pb.InfoRequest(name=name))
     assert first.version.tensor_count == 100_000
     assert [tensor.key for part in rest for tensor in part.tensors] == list(state)
+    means = [tensor.mean for part in store.Stats(pb.StatsRequest(name=name)) for tensor in part.tensors]
+    assert means == list(range(100_000))
+
+
+def test_stats_and_diff_give_what_python_does(store, pb, client, name):
+    random = np.random.default_rng(0)
+    client.save({"w": random.random((3, 4)), "zero": np.zeros(2), "gone": 1, "epoch": 1}, name, step=1)
+    state = {"w": random.random((3, 4)), "zero": np.array([1, np.nan]), "none": np.zeros(0), "epoch": 2}
+    client.save(state, name, step=2)
+
+    def figures(message, *names):
+        return [getattr(message, it) if message.HasField(it) else None for it in names]
+
+    first, second = store.Stats(pb.StatsRequest(name=name, bins=3))
+    assert first.version.step == 2
+    for found, it in zip(second.tensors, client.stats(name, bins=3), strict=True):
+        assert (found.key, found.dtype, tuple(found.shape.dims)) == (it.key, it.dtype, it.shape)
+        assert (found.count, found.nans, found.zeros) == (it.count, it.nans, it.zeros)
+        expected = [it.min, it.max, it.mean, it.std, it.norm]
+        assert figures(found, "min", "max", "mean", "std", "norm") == expected
+        assert (found.histogram.edges, found.histogram.counts) == (it.histogram.edges, it.histogram.counts)
+    assert [it.key for part in store.Stats(pb.StatsRequest(name=name, nan=True)) for it in part.tensors] == [
+        "zero"
+    ]
+
+    first, second = store.Diff(pb.DiffRequest(name=name, old_step=1))
+    diff = client.diff(name)
+    assert (first.header.old.step, first.header.new.step, dict(first.header.counts)) == (1, 2, diff.counts)
+    for found, it in zip(second.changes, diff.changes, strict=True):
+        assert (found.key, found.status) == (it.key, it.status)
+        assert figures(found, "largest", "relative", "nonfinite") == [it.largest, it.relative, it.nonfinite]
+        for side, leaf in zip(figures(found, "old", "new"), (it.old, it.new), strict=True):
+            assert (side and (side.dtype, side.value)) == (leaf and (leaf.dtype or "", leaf.value or ""))
+    with pytest.raises(grpc.RpcError, match="'order' is wrong") as refusal:
+        list(store.Diff(pb.DiffRequest(name=name, order="size")))
+    assert refusal.value.code() == Status.INVALID_ARGUMENT
 
 
 def test_a_tensor_of_over_2_gib_meets_no_limit(store, pb, server, name):
@@ -190,3 +226,6 @@ def test_grpcurl_needs_only_the_address(server, client, name):
     assert json.loads(grpcurl("tensorhold.v1.Store/Put", put))["version"]["version"] == "1"
     assert client.load(name).tolist() == [0, 1, 2]
     assert '"float64"' in grpcurl("tensorhold.v1.Store/Info", {"name": name})
+    assert '"mean": 1,' in grpcurl("tensorhold.v1.Store/Stats", {"name": name})
+    client.save(np.arange(3.0) * 4, name)
+    assert '"largest": 6,' in grpcurl("tensorhold.v1.Store/Diff", {"name": name})

@@ -29,6 +29,7 @@ from tensorhold.model.errors import (
     UnhealthyError,
     UnsupportedError,
 )
+from tensorhold.model.inspection import Change, Diff, TensorStats
 from tensorhold.model.places import DeviceUse
 from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard, Shards
 from tensorhold.model.versions import Info, Keep, TensorInfo, Version
@@ -37,6 +38,7 @@ from tensorhold.printing import set_printoptions, to_dense_string, to_print_var_
 from tensorhold.transfer.background import wait
 
 __all__ = [
+    "Change",
     "Client",
     "ConflictError",
     "CorruptError",
@@ -44,6 +46,7 @@ __all__ = [
     "DeniedError",
     "DenseTensor",
     "DeviceUse",
+    "Diff",
     "Error",
     "Event",
     "Hold",
@@ -59,6 +62,7 @@ __all__ = [
     "Shard",
     "Shards",
     "TensorInfo",
+    "TensorStats",
     "UnavailableError",
     "UnhealthyError",
     "UnsupportedError",

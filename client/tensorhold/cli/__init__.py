@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from tensorhold.cli import copy, failures, files, keep, ls, place, rm, show, token, watch
+from tensorhold.cli import copy, diff, failures, files, keep, ls, place, rm, show, token, watch
 from tensorhold.cli.options import Url
 
 _COMMANDS: list[Callable[..., None]] = [
@@ -24,6 +24,7 @@ _COMMANDS: list[Callable[..., None]] = [
     files.convert,
     ls.ls,
     show.show,
+    diff.diff,
     rm.rm,
     keep.keep,
     watch.watch,

@@ -50,6 +50,14 @@ def size(count: int) -> str:
     return f"{count} B" if count < 1000 else decimal(count)
 
 
+def figure(number: float | None) -> str:
+    return "" if number is None else str(number) if type(number) is int else f"{number:.4g}"
+
+
+def keyed(key: str, rank: int) -> str:
+    return f"{key} (rank {rank})".lstrip() if rank else key
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

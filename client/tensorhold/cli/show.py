@@ -16,6 +16,7 @@ from tensorhold.cli.options import (
     Slice,
     Step,
     Url,
+    flag,
     name_argument,
     stored,
     valued,
@@ -45,13 +46,19 @@ def _or_a_file(where: str) -> Iterator[None]:
 def show(
     where: Annotated[str, name_argument("A name, a file, ./FOLDER, or - for standard input.", "NAME|FILE")],
     key: Annotated[
-        str | None, typer.Argument(metavar="[KEY]", help="A subtree to list, or a tensor to print.")
+        str | None,
+        typer.Argument(
+            metavar="[KEY]", help="A subtree to list, or a tensor to print. With --stats, also a glob."
+        ),
     ] = None,
     version: Number = None,
     step: Step = None,
     healthy: Healthy = False,
     depth: Annotated[int | None, valued("--depth", "N", "List only so many levels.", "-d", min=1)] = None,
     slice: Slice = None,
+    stats: Annotated[bool, flag("--stats", "Each tensor's statistics, which the server works out.")] = False,
+    nan: Annotated[bool, flag("--nan", "The statistics of only the tensors that have NaN.")] = False,
+    bins: Annotated[int | None, valued("--bins", "N", "The statistics with histograms.", min=1)] = None,
     allow_pickle: AllowPickle = False,
     json: Json = False,
     url: Url = None,
@@ -63,8 +70,23 @@ def show(
     Examples:
         tensorhold show run7 --depth 2
         tensorhold show run7 model/wte.weight --slice 0:2,:8
+        tensorhold show run7 'model/*.weight' --stats
+        tensorhold show run7 model/wte.weight --stats --bins 20
         tensorhold show model.safetensors
     """
+    if stats or nan or bins:
+        from tensorhold.cli import statistics
+
+        if _is_local(where):
+            raise InvalidDataError(f"statistics are of stored versions: push the file, or write th://{where}")
+        if depth is not None or slice is not None:
+            raise InvalidDataError("statistics are of whole tensors, and take neither --depth nor --slice")
+        with _or_a_file(where):
+            if healthy:
+                with stored(url, where, version, step, healthy) as held:
+                    version, step = held.version.version, None
+            statistics.show(url, where, version, step, key, nan, bins or 0, json)
+        return
     from tensorhold.cli import sources, trees
 
     if _is_local(where):

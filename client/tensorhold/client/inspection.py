@@ -32,7 +32,7 @@ class InspectionCalls(BaseClient):
             bins: Add a histogram with so many bins, for which the server reads the tensors.
         """
         ask = inspection.StatsAsk(keys=_patterns(keys), nan=bool(nan), bins=bins)
-        pages = inspection.stats_pages(self._service(), Ref(bare_name(name), version, step), ask)
+        pages = inspection.stats_pages(self._service().stats, Ref(bare_name(name), version, step), ask)
         return [tensor for page in pages for tensor in page.tensors]
 
     def diff(
@@ -58,9 +58,11 @@ class InspectionCalls(BaseClient):
             unchanged: List what is unchanged too, rather than just count it.
         """
         first, *rest = inspection.diff_pages(
-            self._service(),
-            Ref(bare_name(old), old_version, old_step),
-            Ref(bare_name(old if new is None else new), version, step),
+            self._service().diff,
+            [
+                Ref(bare_name(old), old_version, old_step),
+                Ref(bare_name(old if new is None else new), version, step),
+            ],
             inspection.DiffAsk(keys=_patterns(keys), order=order, unchanged=bool(unchanged)),
         )
         return Diff(

@@ -196,6 +196,19 @@ def export(source: Source, lossy: bool = False) -> Export:
     return Export(source, [msgspec.json.encode(document) + b"\n"])
 
 
+def spelled(document: object) -> Any:
+    """Structs, lists and dicts as plain values for JSON, with NaN and the infinities as their strings."""
+
+    def convert(value: Any) -> Any:
+        if type(value) is float:
+            return value if math.isfinite(value) else _SPELLED[repr(value)]
+        if type(value) is dict:
+            return {name: convert(item) for name, item in value.items()}
+        return [convert(item) for item in value] if type(value) in (list, tuple) else value
+
+    return convert(msgspec.to_builtins(document))
+
+
 def _nested(spec: TensorSpec, memory: memoryview) -> Any:
     dtype = _PARTS.get(spec.dtype, spec.dtype)
     values = np.frombuffer(memory, dtypes.to_numpy(dtype))

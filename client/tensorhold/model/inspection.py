@@ -1,9 +1,7 @@
 """Looking into stored versions: what is asked, and what comes back."""
 
-import json
-import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_args
+from typing import Literal, NamedTuple, Protocol, TypeVar, get_args
 
 import msgspec
 
@@ -218,19 +216,6 @@ class Inspecting(Protocol):
 T = TypeVar("T")
 
 
-def as_plain(answer: object) -> Any:
-    """An answer as lists and dicts that are valid JSON, which has no NaN or infinity but as text."""
-
-    def spelled(value: Any) -> Any:
-        if type(value) is float:
-            return value if math.isfinite(value) else json.dumps(value)
-        if type(value) is dict:
-            return {name: spelled(item) for name, item in value.items()}
-        return [spelled(item) for item in value] if type(value) in (list, tuple) else value
-
-    return spelled(msgspec.to_builtins(answer))
-
-
 def pinned(*versions: Version) -> list[Ref]:
     return [Ref(version.name, id=version.id) for version in versions]
 
@@ -242,18 +227,19 @@ def finished(call: Callable[..., T | Pending], refs: list[Ref], ask: object) -> 
     return answer
 
 
-def stats_pages(service: Inspecting, ref: Ref, ask: StatsAsk) -> Iterator[StatsPage]:
-    page: StatsPage = finished(service.stats, [ref], ask)
+def stats_pages(stats: Callable[..., StatsPage | Pending], ref: Ref, ask: StatsAsk) -> Iterator[StatsPage]:
+    page: StatsPage = finished(stats, [ref], ask)
     yield page
     while page.next is not None:
-        yield (page := finished(service.stats, pinned(page.version), _from(ask, page.next)))
+        yield (page := finished(stats, pinned(page.version), _from(ask, page.next)))
 
 
-def diff_pages(service: Inspecting, old: Ref, new: Ref, ask: DiffAsk) -> Iterator[DiffPage]:
-    page: DiffPage = finished(service.diff, [old, new], ask)
+def diff_pages(diff: Callable[..., DiffPage | Pending], refs: list[Ref], ask: DiffAsk) -> Iterator[DiffPage]:
+    """The references are the old version's and the new one's."""
+    page: DiffPage = finished(diff, refs, ask)
     yield page
     while page.next is not None:
-        yield (page := finished(service.diff, pinned(page.old, page.new), _from(ask, page.next)))
+        yield (page := finished(diff, pinned(page.old, page.new), _from(ask, page.next)))
 
 
 def history_points(service: Inspecting, ref: Ref, ask: HistoryAsk) -> Iterator[Point]:

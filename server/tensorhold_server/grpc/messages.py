@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from tensorhold.formats import protos
 from tensorhold.model.errors import InvalidDataError
+from tensorhold.model.inspection import Change, Leaf, TensorStats
 from tensorhold.model.versions import TensorInfo, Version
 from tensorhold.transports.grpc_wire import MESSAGE_BYTES, PACKAGE
 from tensorhold_server.handling.queries import Query, explain_faults
@@ -59,6 +60,22 @@ def of_tensor(tensor: TensorInfo) -> Any:
         sequence_counts=[len(level) - 1 for level in tensor.lod],
         height=tensor.height,
     )
+
+
+def of_stats(stats: TensorStats) -> Any:
+    histogram = stats.histogram and msgspec.structs.asdict(stats.histogram)
+    fields = msgspec.structs.asdict(stats) | {"shape": {"dims": stats.shape}, "histogram": histogram}
+    return _make("TensorStats", **fields)
+
+
+def of_change(change: Change) -> Any:
+    def of_leaf(leaf: Leaf | None) -> object:
+        if leaf is None:
+            return None
+        return {"dtype": leaf.dtype, "shape": {"dims": leaf.shape}} if leaf.dtype else {"value": leaf.value}
+
+    fields = msgspec.structs.asdict(change) | {"old": of_leaf(change.old), "new": of_leaf(change.new)}
+    return _make("Change", **fields)
 
 
 def batches(kind: str, field: str, entries: Iterable[Any]) -> Iterator[bytes]:

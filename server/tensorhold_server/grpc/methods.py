@@ -6,13 +6,30 @@ from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from tensorhold.model.errors import InvalidDataError
+from tensorhold.model.inspection import diff_pages, stats_pages
 from tensorhold.model.streams import Chunk, ChunkReader
 from tensorhold.transports import grpc_wire, wire
-from tensorhold_server.grpc.messages import batches, decode, encode, of_tensor, of_version, query_of
+from tensorhold_server.grpc.messages import (
+    batches,
+    decode,
+    encode,
+    of_change,
+    of_stats,
+    of_tensor,
+    of_version,
+    query_of,
+)
 from tensorhold_server.grpc.streams import Stream
 from tensorhold_server.handling import calls
 from tensorhold_server.handling.downloads import describe, exported
-from tensorhold_server.handling.queries import DeleteQuery, DownloadQuery, UploadQuery, VersionQuery
+from tensorhold_server.handling.queries import (
+    DeleteQuery,
+    DiffQuery,
+    DownloadQuery,
+    StatsQuery,
+    UploadQuery,
+    VersionQuery,
+)
 from tensorhold_server.handling.uploads import store_file
 from tensorhold_server.handling.workers import await_signal
 from tensorhold_server.store import Store
@@ -139,6 +156,35 @@ async def list_(store: Store, stream: Stream) -> None:
     await _stream_out(stream, versions() if request.HasField("name") else names())
 
 
+async def stats(store: Store, stream: Stream) -> None:
+    request = decode("StatsRequest", await stream.receive())
+    query = query_of(StatsQuery, request)
+
+    def messages() -> Messages:
+        pages = stats_pages(stream.while_wanted(store.stats), query.ref(request.name), query.ask())
+        first = next(pages)
+        yield encode("StatsResponse", version=of_version(first.version))
+        for page in itertools.chain([first], pages):
+            yield from batches("StatsResponse", "tensors", map(of_stats, page.tensors))
+
+    await _stream_out(stream, messages())
+
+
+async def diff(store: Store, stream: Stream) -> None:
+    request = decode("DiffRequest", await stream.receive())
+    query = query_of(DiffQuery, request)
+
+    def messages() -> Messages:
+        pages = diff_pages(stream.while_wanted(store.diff), query.refs(request.name), query.ask())
+        first = next(pages)
+        header = {"old": of_version(first.old), "new": of_version(first.new), "counts": first.counts}
+        yield encode("DiffResponse", header=header)
+        for page in itertools.chain([first], pages):
+            yield from batches("DiffResponse", "changes", map(of_change, page.changes))
+
+    await _stream_out(stream, messages())
+
+
 async def delete(store: Store, stream: Stream) -> None:
     request = decode("DeleteRequest", await stream.receive())
     query = query_of(DeleteQuery, request)
@@ -160,6 +206,8 @@ METHODS: dict[str, Method] = {
     "Get": get,
     "Info": info,
     "List": list_,
+    "Stats": stats,
+    "Diff": diff,
     "Delete": delete,
     "Call": call,
 }

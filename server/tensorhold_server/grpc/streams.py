@@ -36,6 +36,16 @@ class Stream:
         executor = self._workers.transfers if is_transfer else self._workers.quick
         return await self._loop.run_in_executor(executor, job)
 
+    def while_wanted(self, call: Callable[..., T]) -> Callable[..., T]:
+        """For a thread that repeats a call without sending anything, and so would not notice a cancel."""
+
+        def checked(*arguments: object) -> T:
+            if self.is_over:
+                raise UnavailableError("the call was cancelled")
+            return call(*arguments)
+
+        return checked
+
     def incoming(self) -> Iterator[bytes]:
         """For a thread: the rest of the request. Each message arrives while the one before is used."""
         ahead = asyncio.run_coroutine_threadsafe(self._read(), self._loop)

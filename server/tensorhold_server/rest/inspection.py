@@ -9,8 +9,9 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
+from tensorhold.formats.json_arrays import spelled
 from tensorhold.model.errors import UnavailableError
-from tensorhold.model.inspection import HistoryPage, Pending, as_plain
+from tensorhold.model.inspection import HistoryPage, Pending
 from tensorhold.model.versions import Ref
 from tensorhold_server.handling import queries
 from tensorhold_server.handling.workers import Workers
@@ -40,7 +41,7 @@ class _Work:
         return time.monotonic() < self._until and not await self._request.is_disconnected()
 
     async def respond(self, document: object, status: int = 200) -> Response:
-        return await self.run(lambda: as_json(as_plain(document), status))
+        return await self.run(lambda: as_json(spelled(document), status))
 
     async def finish(self, call: Callable[..., object], refs: list[Ref], ask: object) -> Response:
         while isinstance(answer := await self.run(call, *refs, ask), Pending):
