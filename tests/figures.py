@@ -11,7 +11,9 @@ NUMPY_DTYPES = [name for name in dtypes.WIDTHS if name not in ("complex32", "flo
 
 def any_values(dtype, shape, seed=0):
     array = random_array(dtype, shape, seed)
-    return (array.view(np.uint8) & 15).view(array.dtype) if dtype.endswith(("int4", "e2m1fn")) else array
+    if dtype.endswith(("int4", "e2m1fn")):
+        array.view(np.uint8)[...] &= 15
+    return array
 
 
 def _widened(array):

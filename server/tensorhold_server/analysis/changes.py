@@ -1,5 +1,7 @@
 """How far runs of numbers are from their counterparts."""
 
+from typing import Any
+
 import numpy as np
 
 from tensorhold.model import dtypes
@@ -16,13 +18,22 @@ Side = tuple[str, memoryview]
 """A dtype, and stored elements."""
 
 
-def _peaks_and_sizes(values: Array, starts: Integers, counts: Integers) -> tuple[Array, Array]:
-    magnitudes = np.abs(values)
-    peaks = np.maximum.reduceat(magnitudes, starts)
-    scales = scale_for(peaks)
-    magnitudes /= over_runs(scales, starts, len(values))
-    squares = np.add.reduceat(np.square(magnitudes, out=magnitudes), starts)
-    return peaks, np.sqrt(squares / counts) / 2 * scales
+def _peaks(values: Array, starts: Integers) -> Array:
+    peaks: Array = np.maximum.reduceat(np.abs(values), starts)
+    return peaks
+
+
+def _sizes(values: Array, starts: Integers, counts: Integers, needs_scale: bool) -> Array:
+    """It spoils the values."""
+    if values.dtype.kind == "c":  # a magnitude may overflow where the parts do not
+        values, starts = values.view(values.real.dtype), starts * 2
+    scales: Any = 1.0
+    if needs_scale:
+        scales = scale_for(_peaks(values, starts))
+        values /= over_runs(scales, starts, len(values))
+    squares = np.add.reduceat(np.square(values, out=values), starts)
+    sizes: Array = np.sqrt(squares / counts) / 2 * scales
+    return sizes
 
 
 @np.errstate(all="ignore")
@@ -32,25 +43,32 @@ def add_changes(totals: Array, before: Side, after: Side, starts: Integers, coun
         unit = dtypes.opaque(dtypes.WIDTHS[before[0]])
         totals["bits"] += count_runs(np.frombuffer(before[1], unit) != np.frombuffer(after[1], unit), starts)
     old, new, starts = decode(*before), decode(*after), starts * per_element(before[0])
-    common, differing = np.result_type(old, new), old != new
+    common = np.result_type(old, new)
+    # Float64 has room to spare for the squares of anything else.
+    needs_scale = common in (np.float64, np.complex128)
     if common.kind in "iu":  # exactly, since float64 cannot tell large neighbours apart
+        differing = old != new
         gaps = (np.maximum(old, new) - np.minimum(old, new)).view(f"u{common.itemsize}").astype(float)
         old = old.astype(float)
     else:
         usable = np.isfinite(old) & np.isfinite(new)
-        old, new = (it.astype(np.result_type(common, float)) for it in (old, new))
+        has_long_integers = any(it.dtype in (np.int64, np.uint64) for it in (old, new))
+        wide = np.result_type(common, np.longdouble if has_long_integers else float)
+        old, new = old.astype(wide), new.astype(wide)
+        differing = old != new
         if not usable.all():
             differing &= ~(np.isnan(old) & np.isnan(new))
             totals["nonfinite"] += count_runs(differing & ~usable, starts)
             old[~usable] = new[~usable] = 0
         gaps = new - old
-    peaks, gap_sizes = _peaks_and_sizes(gaps, starts, counts)
-    if np.isinf(peaks).any():
-        gap_sizes = 2 * _peaks_and_sizes(new / 2 - old / 2, starts, counts)[1]
+    if np.isinf(peaks := _peaks(gaps, starts)).any():
+        gap_sizes = 2 * _sizes(new / 2 - old / 2, starts, counts, needs_scale)
+    else:
+        gap_sizes = _sizes(gaps, starts, counts, needs_scale)
     totals["differing"] += count_runs(differing, starts)
     totals["largest"] = np.maximum(totals["largest"], peaks)
     totals["gap_size"] = np.hypot(totals["gap_size"], gap_sizes)
-    totals["old_size"] = np.hypot(totals["old_size"], _peaks_and_sizes(old, starts, counts)[1])
+    totals["old_size"] = np.hypot(totals["old_size"], _sizes(old, starts, counts, needs_scale))
     return totals
 
 
