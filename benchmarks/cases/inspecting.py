@@ -18,7 +18,7 @@ from benchmarks.workloads import Tensors
 
 NAME = "inspected"
 TENSORS, TENSOR_BYTES = 32, 16 << 20
-SCAN, SCAN_WALL = "scan", "scan, by the clock"
+SCAN = "scan"
 SCAN_RATE = 1e9
 MANY = 100_000
 _ALONE = "this case measures Tensorhold alone."
@@ -50,8 +50,7 @@ def run_scan(bench: Bench) -> report.Outcome:
             workloads.change(tensors)
             client.save(tensors, name)
             # The scan starts by itself, so this is its one pass: reading, checksums, NaN and statistics.
-            wall, seconds = timed(cost, lambda: (settle(), _check(client.stats(name), tensors)))
-            yield from ((SCAN, seconds), (SCAN_WALL, wall))
+            yield SCAN, cost(lambda: (settle(), _check(client.stats(name), tensors)))
             yield "histograms", cost(partial(client.stats, name, bins=64))
             yield "diff", cost(partial(client.diff, name))
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.machine import cpu_seconds
 from benchmarks.needs import Need
 from benchmarks.rounds import BACKGROUND_WORK
 from benchmarks.servers.process import Server, free_port, running
@@ -18,13 +19,19 @@ TOKEN = secrets.token_hex(16)
 
 
 def _await_scan(server: Server) -> None:
-    """The server scans each new version for NaN once the transfers have stopped."""
+    """The server scans each new version for NaN once the transfers have stopped.
+
+    The statistics of a large one come after its verdict, and only the server's CPU time tells of them.
+    """
     import tensorhold
 
     with tensorhold.Client(server.url, token=TOKEN) as client:
         for name in client.names():
             while client.versions(name)[-1].health == "unscanned":
                 time.sleep(0.02)
+    used = None
+    while used != (used := cpu_seconds(server.pid)):
+        time.sleep(0.05)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 Many small tensors lie back to back in one array, and `starts` says where each run begins. No run is empty.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,13 @@ def per_element(dtype: str) -> int:
     return 2 if dtype == _PAIRED else 1
 
 
+@functools.cache
+@np.errstate(all="ignore")
+def _byte_values(dtype: str) -> Array:
+    codes = np.arange(256, dtype=np.uint8).view(dtypes.to_numpy(dtype))
+    return codes.astype(np.int8 if "int" in dtype else np.float32)
+
+
 def decode(dtype: str, data: memoryview) -> Array:
     """The exact values, as integers, or floats or complex numbers with at least 32 bits a part."""
     values: Array
@@ -36,12 +44,12 @@ def decode(dtype: str, data: memoryview) -> Array:
     elif dtype == _PAIRED:
         codes = np.frombuffer(data, np.uint8)
         values = decode("float4_e2m1fn", np.stack([codes & 15, codes >> 4], 1).ravel().data)
+    elif dtype not in dtypes.NUMPY_OWN:  # all have one byte, and a table is many times faster than a cast
+        values = _byte_values(dtype).take(np.frombuffer(data, np.uint8))
+    elif dtype == "float16":
+        values = np.frombuffer(data, "<f2").astype(np.float32)
     else:
         values = np.frombuffer(data, dtypes.to_numpy(dtype))
-        if dtype in ("int4", "uint4"):
-            values = values.astype(np.int8)
-        elif dtype.startswith("float") and values.itemsize < 4:
-            values = values.astype(np.float32)
     return values
 
 
