@@ -24,6 +24,7 @@ EDGES = {
     "float64 whose squares vanish": np.array([1e-300, 3e-300, -2e-301]),
     "subnormal": np.array([0, 4 * TINY]),
     "a mean that dwarfs the spread": 1e15 + np.arange(300_000.0) % 7,
+    "a constant but for one zero": np.float32([0, *[1000.1] * (2**18 - 1)]),
     "the same below zero": -1e6 - (np.arange(300_000) % 3).astype(np.float32),
     "int64 extremes": np.array([-(2**63), 2**63 - 1, 0]),
     "int64 neighbours": np.array([2**63 - 1, 2**63 - 2, 2**63 - 4]),

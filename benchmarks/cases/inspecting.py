@@ -14,6 +14,7 @@ from benchmarks.bench import Bench
 from benchmarks.cases.steps import Steps
 from benchmarks.contenders import Tensorhold
 from benchmarks.rounds import Samples, interleave, settle, timed
+from benchmarks.servers.tensorhold import await_idle
 from benchmarks.workloads import Tensors
 
 NAME = "inspected"
@@ -39,7 +40,7 @@ def run_scan(bench: Bench) -> report.Outcome:
     if Tensorhold not in bench.kinds:
         return report.skipped(title, _ALONE)
     with bench.contenders(Tensorhold) as (contender,):
-        client = contender.client
+        client, steps = contender.client, itertools.count()  # with steps, no deletion adds to the cost
 
         def cost(action: Callable[[], object]) -> float:
             before = machine.cpu_seconds(contender.server.pid)
@@ -48,15 +49,15 @@ def run_scan(bench: Bench) -> report.Outcome:
 
         def turn(name: str, tensors: Tensors) -> Samples:
             workloads.change(tensors)
-            client.save(tensors, name)
-            # The scan starts by itself, so this is its one pass: reading, checksums, NaN and statistics.
-            yield SCAN, cost(lambda: (settle(), _check(client.stats(name), tensors)))
+            client.save(tensors, name, step=next(steps))
+            # The scan starts by itself, and reads, verifies, looks for NaN and takes the statistics.
+            yield SCAN, cost(lambda: (await_idle(contender.server), _check(client.stats(name), tensors)))
             yield "histograms", cost(partial(client.stats, name, bins=64))
             yield "diff", cost(partial(client.diff, name))
 
         turns = {}
         for name in ("float32", "bfloat16"):
-            client.save(tensors := _weights(getattr(torch, name)), name)
+            client.save(tensors := _weights(getattr(torch, name)), name, step=next(steps))
             settle()
             turns[name] = partial(turn, name, tensors)
         medians = interleave(turns, bench.rounds)
@@ -127,7 +128,7 @@ def run_many(bench: Bench) -> report.Outcome:
         def turn() -> Samples:
             workloads.change(tensors)
             client.save(tensors, NAME)
-            yield SCAN, timed(settle)[0]
+            settle()
             for label, call, refs, ask in (
                 ("statistics", service.stats, [ref], StatsAsk),
                 ("diff", service.diff, [ref, ref], DiffAsk),

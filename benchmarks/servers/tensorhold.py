@@ -18,6 +18,13 @@ NEED = Need(PROGRAM.exists(), "There is no `tensorhold` beside this Python: `pip
 TOKEN = secrets.token_hex(16)
 
 
+def await_idle(server: Server, seconds: float = 0.3) -> None:
+    """Until it has used no CPU for so long. The default outlasts the scan's pause after a transfer."""
+    used = None
+    while used != (used := cpu_seconds(server.pid)):
+        time.sleep(seconds)
+
+
 def _await_scan(server: Server) -> None:
     """The server scans each new version for NaN once the transfers have stopped.
 
@@ -29,9 +36,7 @@ def _await_scan(server: Server) -> None:
         for name in client.names():
             while client.versions(name)[-1].health == "unscanned":
                 time.sleep(0.02)
-    used = None
-    while used != (used := cpu_seconds(server.pid)):
-        time.sleep(0.05)
+    await_idle(server, 0.05)
 
 
 @contextmanager

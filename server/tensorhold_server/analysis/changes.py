@@ -6,7 +6,15 @@ import numpy as np
 
 from tensorhold.model import dtypes
 from tensorhold.model.checksums import Integers
-from tensorhold_server.analysis.elements import Array, count_runs, decode, over_runs, per_element, scale_for
+from tensorhold_server.analysis.elements import (
+    Array,
+    count_runs,
+    decode,
+    over_runs,
+    per_element,
+    scale_for,
+    sum_runs,
+)
 
 CHANGE = np.dtype(
     [("bits", "<i8"), ("differing", "<i8"), ("nonfinite", "<i8")]
@@ -31,8 +39,7 @@ def _sizes(values: Array, starts: Integers, counts: Integers, needs_scale: bool)
     if needs_scale:
         scales = scale_for(_peaks(values, starts))
         values /= over_runs(scales, starts, len(values))
-    squares = np.add.reduceat(np.square(values, out=values), starts)
-    sizes: Array = np.sqrt(squares / counts) / 2 * scales
+    sizes: Array = np.sqrt(sum_runs(values, starts, squared=True) / counts) / 2 * scales
     return sizes
 
 

@@ -18,6 +18,8 @@ CHUNK_ELEMENTS = 1 << 17
 """As float64 so many stay in the cache, and still outweigh the cost of NumPy's calls."""
 DTYPES = list(dtypes.WIDTHS)
 _PAIRED = "float4_e2m1fn_x2"
+_ONES = np.ones(1024)
+"""Dot products are several times faster than sums. So short, they round little and BLAS uses one thread."""
 
 
 def per_element(dtype: str) -> int:
@@ -68,6 +70,16 @@ def count_runs(mask: Array, starts: Integers) -> Array:
     if len(starts) == 1 or not total:
         return np.full(len(starts), total)
     return np.add.reduceat(mask, starts, dtype=np.int64)
+
+
+def sum_runs(values: Array, starts: Integers, *, squared: bool = False) -> Array:
+    """The sum of each run, or of its squares. Squaring may spoil the values."""
+    if len(starts) > 1 or len(values) % len(_ONES):
+        return np.add.reduceat(np.square(values, out=values) if squared else values, starts)
+    rows = values.reshape(-1, 1, len(_ONES))
+    products = rows @ (rows.transpose(0, 2, 1) if squared else _ONES[:, None])
+    total: Array = products.ravel().sum(keepdims=True)
+    return total
 
 
 def over_runs(values: Array, starts: Integers, length: int) -> Array:

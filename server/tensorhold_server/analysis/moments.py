@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from tensorhold.model.checksums import Integers
-from tensorhold_server.analysis.elements import Array, count_runs, over_runs, per_element, reals, scale_for
+from tensorhold_server.analysis.elements import (
+    Array,
+    count_runs,
+    over_runs,
+    per_element,
+    reals,
+    scale_for,
+    sum_runs,
+)
 
 _COUNTS = ("finite", "nans", "infinities", "zeros")
 
@@ -58,8 +66,8 @@ def measure(dtype: str, data: memoryview, starts: Integers) -> Array:
     if usable is not None:
         gaps[~usable] = 0
     divisors = np.maximum(finite, 1)
-    means = np.add.reduceat(gaps, starts) / divisors
-    squares = np.add.reduceat(np.square(gaps, out=gaps), starts) / divisors
+    means = sum_runs(gaps, starts) / divisors
+    squares = sum_runs(gaps, starts, squared=True) / divisors
     rows["lean"], rows["std"] = means * scales, np.sqrt(np.maximum(squares - means**2, 0)) * scales
     return rows
 
