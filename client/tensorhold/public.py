@@ -14,12 +14,14 @@ from tensorhold.api import (
 from tensorhold.client import Client, Loaded
 from tensorhold.formats.dtype_pairs import to_complex_dtype, to_real_dtype
 from tensorhold.formats.var_desc import VarDesc, VarKindError, VarType, load_var_descs
+from tensorhold.model.access import NewToken, Token
 from tensorhold.model.errors import (
     ConflictError,
     CorruptError,
     DeadlineError,
     DeniedError,
     Error,
+    ForbiddenError,
     InvalidDataError,
     MissedEventsError,
     NoSpaceError,
@@ -49,12 +51,14 @@ __all__ = [
     "Diff",
     "Error",
     "Event",
+    "ForbiddenError",
     "Hold",
     "Info",
     "InvalidDataError",
     "Keep",
     "Loaded",
     "MissedEventsError",
+    "NewToken",
     "NoSpaceError",
     "NoVersionError",
     "NotFoundError",
@@ -63,6 +67,7 @@ __all__ = [
     "Shards",
     "TensorInfo",
     "TensorStats",
+    "Token",
     "UnavailableError",
     "UnhealthyError",
     "UnsupportedError",
