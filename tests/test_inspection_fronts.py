@@ -2,12 +2,14 @@
 
 import json
 import math
+import sys
 
 import msgspec
 import numpy as np
 import pytest
 
-from tests.test_stats import HUGE
+from tests.figures import assert_change
+from tests.test_stats import HUGE, normal
 
 ODD_KEY = "[bold]\x1b[2J"
 OLD = {"zero": np.zeros(2), "w": np.array([[3.0, 4.0]]), "bad": np.ones(2), "lr": 0.1, "gone": np.ones(1)}
@@ -156,3 +158,29 @@ def test_diff_prints_the_largest_change_first(cli, client, run):
     )
     assert "no version before" in cli("diff", run, "--step", 1, code=3).err
     cli("diff", run, "--order", "size", code=2)
+
+
+def test_work_of_many_turns(start_server):
+    hurried = """if True:
+        import runpy, sys
+        from tensorhold_server.store.inspection import folding, turns
+        turns.TURN_SECONDS, folding._WINDOW_BYTES = 0, 1024
+        runpy.run_path(sys.argv.pop(1), run_name="__main__")"""
+    server = start_server(prefix=[sys.executable, "-c", hurried])
+    arrays = [normal(1024, seed=seed) for seed in range(4)]
+    with server.client() as client:
+        for step, array in enumerate(arrays):
+            client.save(array, "run", step=step)
+        assert_change(*client.diff("run", step=1).changes, *arrays[:2])
+        answers = [server.ask("/v1/diff/run?wait=0") for _ in range(4)]
+        assert [(status, it.get("done")) for status, it in answers] == [
+            (202, 0.25),
+            (202, 0.5),
+            (202, 0.75),
+            (200, None),
+        ]
+        assert [it["step"] for it in answers[0][1]["versions"]] == [2, 3]
+        assert server.ask("/v1/stats/run?bins=5")[1]["tensors"] == plain(client.stats("run", bins=5))
+        assert server.ask("/v1/history/run")[1] == {"points": plain(client.history("run")), "next": None}
+        assert server.ask("/v1/history/run?wait=0")[1]["next"] == 1
+        assert server.ask("/v1/history/run?limit=3")[1]["next"] == 3
