@@ -65,6 +65,17 @@ def reals(dtype: str, data: memoryview) -> Array:
         return np.where(np.isnan(values), np.nan, np.abs(values.astype(np.complex128, copy=False)))
 
 
+def reals_in_any_order(dtype: str, data: memoryview) -> Array:
+    """Bfloat16 is widened twice as fast in pairs, with the even elements before the odd ones."""
+    if dtype != "bfloat16" or len(data) % 4:
+        return reals(dtype, data)
+    pairs = np.frombuffer(data, "<u4")
+    halves = np.empty((2, len(pairs)), np.uint32)
+    np.left_shift(pairs, 16, out=halves[0])
+    np.bitwise_and(pairs, 0xFFFF_0000, out=halves[1])
+    return halves.ravel().view(np.float32)
+
+
 def count_runs(mask: Array, starts: Integers) -> Array:
     total = np.count_nonzero(mask)
     if len(starts) == 1 or not total:

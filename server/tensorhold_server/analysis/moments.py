@@ -18,6 +18,7 @@ from tensorhold_server.analysis.elements import (
     over_runs,
     per_element,
     reals,
+    reals_in_any_order,
     scale_for,
     sum_runs,
 )
@@ -41,7 +42,8 @@ def _pivots(rows: Array) -> Array:
 @np.errstate(all="ignore")
 def measure(dtype: str, data: memoryview, starts: Integers) -> Array:
     """A row for each run of stored elements."""
-    values, starts = reals(dtype, data), starts * per_element(dtype)
+    values = (reals_in_any_order if len(starts) == 1 else reals)(dtype, data)
+    starts = starts * per_element(dtype)
     rows, length = np.zeros(len(starts), row_type(dtype)), len(values)
     finite = sizes = np.concatenate([starts[1:], [length]]) - starts
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
