@@ -31,6 +31,7 @@ from tensorhold.model.errors import (
     UnhealthyError,
     UnsupportedError,
 )
+from tensorhold.model.inspection import Change, Diff, TensorStats
 from tensorhold.model.places import DeviceUse
 from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard, Shards
 from tensorhold.model.versions import Info, Keep, TensorInfo, Version
@@ -39,6 +40,7 @@ from tensorhold.printing import set_printoptions, to_dense_string, to_print_var_
 from tensorhold.transfer.background import wait
 
 __all__ = [
+    "Change",
     "Client",
     "ConflictError",
     "CorruptError",
@@ -46,6 +48,7 @@ __all__ = [
     "DeniedError",
     "DenseTensor",
     "DeviceUse",
+    "Diff",
     "Error",
     "Event",
     "ForbiddenError",
@@ -63,6 +66,7 @@ __all__ = [
     "Shard",
     "Shards",
     "TensorInfo",
+    "TensorStats",
     "Token",
     "UnavailableError",
     "UnhealthyError",
