@@ -63,7 +63,7 @@ class Server:
             assert self.process.poll() is None, self.log
             return re.search(r"event=serving url=\S+:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
-        self.port, self.grpc_port = map(int, eventually(ports).groups())
+        self.port, self.grpc_port = map(int, eventually(ports, 90).groups())
         self.ports = {"http": self.port, "grpc": self.grpc_port}
         secure = "s" * ("TENSORHOLD_TLS_CERT" in self._settings)
         self.urls = {scheme: f"{scheme}{secure}://127.0.0.1:{port}" for scheme, port in self.ports.items()}

@@ -131,7 +131,8 @@ def test_a_damaged_version_leaves_the_old_file(cli, start_server):
 def test_an_interrupted_pull_leaves_nothing(server, client, proxy, name, tmp_path, how):
     client.save({"w": noise(4)}, name)
     proxy.faults["read"] = [("stall response", 2**21)]
-    command = [COMMAND, "pull", name, tmp_path / "out.safetensors", "--url", proxy.url]
+    # A shell has a job in the background ignore SIGINT, and its children inherit that.
+    command = ["env", "--default-signal", COMMAND, "pull", name, tmp_path / "out.safetensors", "--url", proxy.url]
     with subprocess.Popen(command, env=server.environment, stderr=subprocess.PIPE) as pull:
         eventually(lambda: proxy.calls["read"] and os.listdir(tmp_path), 60)
         pull.send_signal(how)

@@ -35,7 +35,7 @@ def service(request, server, tmp_path_factory):
         with open_store(Settings(tmp_path_factory.mktemp("store"))) as store:
             yield store
     else:
-        endpoint, transport = transport_for(server.urls[request.param], server.token)
+        endpoint, transport = transport_for(server.urls[request.param], server.token, None)
         with contextlib.closing(endpoint):
             yield transport(30)
 

@@ -7,6 +7,7 @@ group. Help must not wait for NumPy, so a command imports the client inside its 
 import inspect
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points, version
@@ -84,9 +85,11 @@ def _help(documented: object, examples: str = "") -> dict[str, Any]:
     return {"help": text, "epilog": f"\b\nExamples:\n{lines}"}  # \b keeps the lines as they are
 
 
-def application() -> typer.Typer:
+def application(first_argument: str) -> typer.Typer:
+    # To parse an option imports pydantic, which a command's help should not wait for.
+    root = (lambda: None) if first_argument.isalpha() else _root
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
-    app = typer.Typer(callback=_root, context_settings=settings, **_help(_root), **_STYLE)
+    app = typer.Typer(callback=root, context_settings=settings, **_help(_root), **_STYLE)
     for command in _COMMANDS:
         app.command(cls=_Command, **_help(command))(failures.tidy_on_signals(command))
     for entry in entry_points(group="tensorhold.commands"):
@@ -103,4 +106,5 @@ def application() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with failures.reported():
-        application()(arguments, prog_name="tensorhold")
+        arguments = sys.argv[1:] if arguments is None else arguments
+        application("".join(arguments[:1]))(arguments, prog_name="tensorhold")
