@@ -28,7 +28,7 @@ def both_ports(files, address, http=7470, grpc=7471):
 @each_set_up
 def test_it_starts_its_own_servers_and_publishes_them_on_loopback(files):
     services = read(files, **ELSEWHERE)["services"]
-    others = {"secrets", "postgres", "seaweedfs", "balancer"} if files == CLUSTER else set()
+    others = {"secrets", "synchronous", "postgres", "seaweedfs", "balancer"} if files == CLUSTER else set()
     assert set(services) == SERVERS[files] | others
     assert published(services) == both_ports(files, "127.0.0.1")
     assert published(read(files, http_port=1, grpc_port=2)["services"]) == both_ports(
@@ -53,7 +53,8 @@ def test_every_service_is_confined_pinned_and_without_a_password(files):
     for name, service in read(files)["services"].items():
         assert (service["read_only"], service["cap_drop"]) == (True, ["ALL"])
         assert int(service["stop_grace_period"].removesuffix("s")) > 2 * serving._DRAIN_SECONDS
-        if name == "secrets":
+        assert service.get("cap_add") == (["SETUID"] if name == "synchronous" else None)
+        if name in ("secrets", "synchronous"):
             assert service["network_mode"] == "none"
         elif "build" in service:
             assert "user" not in service

@@ -27,6 +27,21 @@ services:
       - postgres-password:/secrets/postgres
       - s3-key:/secrets/s3
 
+  # SeaweedFS answers before it syncs, so the file system has to.
+  synchronous:
+    <<: [*confined, *built]
+    restart: "no"
+    user: "0:0"
+    cap_add: [SETUID]  # to become the volume's owner
+    network_mode: none
+    entrypoint: [python3, -I, /make_synchronous.py, /objects]
+    environment:
+      TENSORHOLD_ALLOW_UNSYNCED:
+    healthcheck: {disable: true}
+    volumes:
+      - ./make_synchronous.py:/make_synchronous.py:ro
+      - objects:/objects
+
   postgres:
     <<: *confined
     image: postgres:17.10-bookworm
@@ -40,10 +55,13 @@ services:
     tmpfs: [/tmp, "/var/run/postgresql:mode=1777"]
     healthcheck:
       # Over TCP, because the instance that sets up the database listens on a Unix socket alone.
-      test: [CMD, pg_isready, --host=127.0.0.1, --username=tensorhold]
+      # The image does not sync the rule that lets the servers in, so an early power cut would lock them out.
+      test:
+        - CMD-SHELL
+        - pg_isready --host=127.0.0.1 --username=tensorhold && sync /var/lib/postgresql/data/pg_hba.conf
       interval: 5s
       start_period: 2m
-    depends_on: &after-secrets
+    depends_on:
       secrets: {condition: service_completed_successfully}
 
   seaweedfs:
@@ -60,7 +78,9 @@ services:
       test: [CMD-SHELL, "test -e /tmp/has-bucket && curl -fsS --noproxy '*' http://127.0.0.1:8333/healthz"]
       interval: 5s
       start_period: 2m
-    depends_on: *after-secrets
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+      synchronous: {condition: service_completed_successfully}
 
   server-1: &server
     <<: [*confined, *built]

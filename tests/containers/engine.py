@@ -1,6 +1,6 @@
 """Runs a compose set-up with `buildah run`, each service in a network namespace of its own.
 
-It honours the commands, variables, users, volumes, read-only roots, dropped capabilities, health checks and
+It honours the commands, variables, users, volumes, read-only roots, capabilities, health checks and
 order of the services. No port is published: tests connect to a service's address.
 """
 
@@ -35,7 +35,7 @@ exec postgres -h '*' -k /var/run/postgresql
 _hosts = itertools.count(1)
 
 
-def _run(*command):
+def run(*command):
     subprocess.run(list(map(str, command)), check=True)
 
 
@@ -49,16 +49,20 @@ class Container:
         project.callback(buildah, "rm", self._id)
         root = Path(buildah("mount", self._id))
         self._folder.mkdir()
-        self._options = [*self._mounts(root), *(f"--cap-drop={it}" for it in service["cap_drop"])]
+        self._options, self._prefix = [*self._mounts(root)], []
+        if kept := service.get("cap_add"):  # buildah adds before it drops
+            self._prefix = ["setpriv", "--inh-caps=-all", f"--bounding-set=-all,+{',+'.join(kept).lower()}"]
+        else:
+            self._options += [f"--cap-drop={it}" for it in service["cap_drop"]]
         self._options += [f"--env={key}={it}" for key, it in service.get("environment", {}).items() if it]
         self._options += [f"--user={service['user']}"] if "user" in service else []
         if service["read_only"]:
             for own in ("etc/hosts", "etc/hostname", "etc/resolv.conf"):
                 (root / own).touch()
-            _run("mount", "--bind", "-o", "ro", root, root)
-            project.callback(_run, "umount", "--recursive", root)
-            _run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", root / "run")  # buildah writes there
-        project.callback(lambda: self.is_running and self.stop(signal.SIGKILL))
+            run("mount", "--bind", "-o", "ro", root, root)
+            project.callback(run, "umount", "--recursive", root)
+            run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", root / "run")  # buildah writes there
+        project.callback(self._end)
 
     def _mounts(self, root):
         mounts = {} if "build" in self.service else {PROGRAMS: (PROGRAMS, "ro")}
@@ -68,9 +72,10 @@ class Container:
             mounts[entry.partition(":")[0].replace("/var/run/", "/run/")] = source, "rw"
         for volume in self.service["volumes"]:
             source, like = Path(volume["source"]), root / volume["target"].lstrip("/")
-            if volume["type"] == "volume" and not (source := self._project.volumes / source).exists():
-                source.mkdir(parents=True)
-                if like.exists():  # a new volume gets the owner and mode of the image's folder
+            if volume["type"] == "volume":
+                (source := self._project.volumes / source).mkdir(parents=True, exist_ok=True)
+                # An empty volume gets the owner and mode of the image's folder.
+                if like.exists() and not any(source.iterdir()):
                     os.chown(source, like.stat().st_uid, like.stat().st_gid)
                     shutil.copymode(like, source)
             mounts[volume["target"]] = source, "ro" if volume.get("read_only") else "rw"
@@ -83,8 +88,8 @@ class Container:
 
     def _command(self, arguments):
         # Without env, buildah would look for the program before the volumes are there.
-        run = [*BUILDAH, "run", "--isolation=chroot", *self._options, self._id, "--", "env", *arguments]
-        return ["ip", "netns", "exec", self._namespace, *run]
+        inside = [*BUILDAH, "run", "--isolation=chroot", *self._options, self._id, "--", "env", *self._prefix]
+        return ["ip", "netns", "exec", self._namespace, *inside, *arguments]
 
     def start(self):
         """Each start has a new address, as when Compose makes a container again."""
@@ -149,6 +154,12 @@ class Container:
         self.send(how)
         return self.wait()
 
+    def _end(self):
+        while self.is_running:  # one that is still starting has no process to kill yet
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                self.send(signal.SIGKILL)
+            time.sleep(0.2)
+
 
 class Project(contextlib.ExitStack):
     """`compose up` on entry and `compose down` on exit. The volumes stay in `volumes`."""
@@ -179,10 +190,10 @@ class Project(contextlib.ExitStack):
 
     def _make_network(self):
         (names := self.folder / "names").mkdir(parents=True)
-        _run("ip", "link", "set", "lo", "up")
-        _run("ip", "link", "add", "bridge0", "up", "type", "bridge")
-        self.callback(_run, "ip", "link", "delete", "bridge0")
-        _run("ip", "address", "add", f"{_GATEWAY}/24", "dev", "bridge0")
+        run("ip", "link", "set", "lo", "up")
+        run("ip", "link", "add", "bridge0", "up", "type", "bridge")
+        self.callback(run, "ip", "link", "delete", "bridge0")
+        run("ip", "address", "add", f"{_GATEWAY}/24", "dev", "bridge0")
         command = [
             "dnsmasq",
             "--no-daemon",
@@ -199,14 +210,14 @@ class Project(contextlib.ExitStack):
         """A new namespace on the network, and its address, to which the name now leads."""
         number = next(_hosts)
         space, address = f"th{os.getpid()}-{number}", ADDRESSES[number]
-        _run("ip", "netns", "add", space)
-        self.callback(_run, "ip", "netns", "delete", space)
-        _run("ip", "link", "add", space, "type", "veth", "peer", "name", "eth0", "netns", space)
-        self.callback(_run, "ip", "link", "delete", space)
-        _run("ip", "link", "set", space, "master", "bridge0", "up")
-        _run("ip", "-n", space, "address", "add", f"{address}/24", "dev", "eth0")
+        run("ip", "netns", "add", space)
+        self.callback(run, "ip", "netns", "delete", space)
+        run("ip", "link", "add", space, "type", "veth", "peer", "name", "eth0", "netns", space)
+        self.callback(run, "ip", "link", "delete", space)
+        run("ip", "link", "set", space, "master", "bridge0", "up")
+        run("ip", "-n", space, "address", "add", f"{address}/24", "dev", "eth0")
         for link in ("lo", "eth0"):
-            _run("ip", "-n", space, "link", "set", link, "up")
+            run("ip", "-n", space, "link", "set", link, "up")
         (self.folder / "names" / name).write_text(f"{address} {name}\n")
         self._names.send_signal(signal.SIGHUP)
         return space, address
