@@ -10,6 +10,7 @@ import tensorhold
 from tensorhold_server.settings import Settings
 from tests import gpus, retaining
 from tests.clusters import Cluster, running_backends
+from tests.faults.soaking import cases, figures, pytest_terminal_summary  # noqa: F401
 from tests.proxy import Proxy
 from tests.servers import Server
 from tests.terminals import cli  # noqa: F401
@@ -25,6 +26,7 @@ _numbers = itertools.count()
 def pytest_addoption(parser):
     parser.addoption("--transport", choices=["http", "grpc"], default="http", help="what the clients speak")
     parser.addoption("--cluster", action="store_true", help="test on two servers, PostgreSQL and S3")
+    parser.addoption("--soak", type=int, default=0, metavar="KILLS", help="run the fault tests in full")
 
 
 def pytest_configure(config):

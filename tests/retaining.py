@@ -7,6 +7,8 @@ import numpy as np
 
 from tensorhold.frameworks.live import live_source
 from tensorhold.model.versions import Draft, Ref
+from tensorhold.transfer.download import StoredSource
+from tensorhold.transfer.restore import LoadOptions, restore
 from tensorhold.transfer.upload import upload
 from tensorhold_server.settings import Settings
 from tensorhold_server.store import Store, collection, recovered
@@ -24,6 +26,10 @@ def still_store(folder):
 
 def save(store, step=None, state=GOOD, keep=None, name="run", **metrics):
     return upload(live_source(state), store, Draft(name, step, metrics, keep=keep), 2)
+
+
+def load(store, name="run", **which):
+    return restore(StoredSource(store, store.open(Ref(name, **which), False)), LoadOptions())
 
 
 def scan(store):

@@ -25,6 +25,7 @@ from tensorhold_server.store import Store, collection, open_store, reuse
 from tensorhold_server.store.folder import open_parts
 from tensorhold_server.store.recovery import recover
 from tests.checks import assert_same, flip_byte, noise, random_array
+from tests.retaining import load
 
 pytestmark = pytest.mark.one_machine
 
@@ -40,10 +41,6 @@ def store(tmp_path):
 
 def save(store, state, name="run", step=None):
     return upload(live_source(state), store, Draft(name, step), 2)
-
-
-def load(store, name="run", **which):
-    return restore(StoredSource(store, store.open(Ref(name, **which), False)), LoadOptions())
 
 
 def collect_after(store, seconds, monkeypatch):

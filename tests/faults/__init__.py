@@ -1,0 +1,1 @@
+"""The machinery of the tests in docs/faults.md."""
