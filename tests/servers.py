@@ -41,6 +41,7 @@ def memory_kib(pid, field):
 class Server:
     transport = "http"
     """What its clients speak, unless they are told otherwise. `--transport` sets it."""
+    launch = subprocess.Popen
 
     def __init__(self, folder, token="a-test-token", prefix=(), data=None, **settings):
         self.folder = Path(folder)
@@ -57,7 +58,7 @@ class Server:
         command = [*self._prefix, COMMAND, "serve", "--data", self.data, "--http-port", str(self.port)]
         command += ["--grpc-port", str(self.grpc_port)]
         with (self.folder / "log").open("w") as log:
-            self.process = subprocess.Popen(command, env=environment, stderr=log)
+            self.process = self.launch(command, env=environment, stderr=log)
 
         def ports():
             assert self.process.poll() is None, self.log

@@ -151,8 +151,8 @@ def test_a_save_syncs_the_file_before_its_name_and_the_folders_too(tmp_path, mon
         os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists()))
     )
     tensorhold.save(STATE, path)
-    inodes = [each.stat().st_ino for each in (tmp_path, path, path.parent)]
-    assert synced == list(zip(inodes, (False, False, True), strict=True))
+    inodes = [each.stat().st_ino for each in (tmp_path.parent, tmp_path, path, path.parent)]
+    assert synced == list(zip(inodes, (False, False, False, True), strict=True))
 
 
 def test_modes_links_and_pipes(tmp_path):

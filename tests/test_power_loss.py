@@ -160,7 +160,7 @@ def test_what_a_restart_shows_after_a_kill_outlives_the_power(life, step, thread
 
 @pytest.mark.parametrize(
     ("name", "sync", "failed"),
-    [("small save", 5, False), ("small save", 5, True), ("first start", 1, False), ("first start", 2, False)],
+    [("small save", 5, False), ("small save", 5, True), ("first start", 2, False)],
 )
 def test_a_restart_syncs_the_commit_or_the_folder_that_it_finds(life, thread, tmp_path, name, sync, failed):
     recording = life[step := BY_NAME[name]]
@@ -186,9 +186,10 @@ def calls_after_a_start(step, recording, thread, root):
         return Recording(recording.disk, record(thread, disk, lambda: step.run(machine))[0])
 
 
-def check_failure(recording, step, position, thread, root):
+def check_failure(recording, step, position, lasting, thread, root):
     with noting(recording, position), ready_for(step, recording, thread, root / "live") as (machine, disk):
-        _, failure = record(thread, disk, lambda: step.run(machine), injection(recording.calls, position))
+        options = injection(recording.calls, position, lasting)
+        _, failure = record(thread, disk, lambda: step.run(machine), options)
         if failure:
             # The commands make one line of a plain OSError.
             assert isinstance(failure, tensorhold.Error) or machine.store is None
@@ -212,15 +213,14 @@ def check_failure(recording, step, position, thread, root):
 @each_step
 def test_a_full_disk_or_failed_sync_is_a_clear_error_and_work_goes_on(life, step, thread, tmp_path, cases):
     recording = calls_after_a_start(step, life[step], thread, tmp_path)
-    for position in cases("full disks and failed syncs", points_of_failure(recording.calls), 1):
-        check_failure(recording, step, position, thread, tmp_path)
+    for point in cases("full disks and failed syncs", points_of_failure(recording.calls), 1):
+        check_failure(recording, step, *point, thread, tmp_path)
 
 
 def test_a_rebuilt_catalog_that_cannot_be_completed_replaces_nothing(life, thread, tmp_path):
     recording = calls_after_a_start(step := BY_NAME["rebuild"], life[BY_NAME["rebuild"]], thread, tmp_path)
-    calls = recording.calls
-    last = max(at for at, it in enumerate(calls) if it.name == "pwrite64" and it.strings[0].endswith(b".new"))
-    check_failure(recording, step, last, thread, tmp_path)
+    syncs = [at for at in recording.syncs() if recording.calls[at].strings[0].endswith(b".new")]
+    check_failure(recording, step, syncs[-1], False, thread, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["small save", "delete", "revocation"])
@@ -248,10 +248,8 @@ def test_a_local_save_is_whole_or_absent(thread, tmp_path, cases, path, old):
         return seed_of({"seed": 2 if (loaded["moving"] == state(2)["moving"]).all() else 1, **loaded})
 
     def fresh_disk():
-        write_image(live, {})
-        if old:
-            tensorhold.save(state(old), live / path)
-        return Disk(live)
+        tensorhold.save(state(1), write_image(live, {}) / path)  # which also gets the imports done
+        return Disk(live if old else write_image(live, {}))
 
     def save():
         thread.run(tensorhold.save, state(2), live / path)
@@ -259,9 +257,10 @@ def test_a_local_save_is_whole_or_absent(thread, tmp_path, cases, path, old):
     recording = Recording(disk := fresh_disk(), record(thread, disk.copy(), save)[0])
     assert {seed_in(image) for _, image in cases("power cuts", recording.cuts(), 100)} <= {old, 2}
     assert seed_in(recording.disk_at(None).after_a_cut()) == 2
-    for position in cases("full disks and failed syncs", points_of_failure(recording.calls), 3):
+    for position, lasting in cases("full disks and failed syncs", points_of_failure(recording.calls), 3):
         with noting(recording, position):
-            _, failure = record(thread, disk := fresh_disk(), save, injection(recording.calls, position))
+            options = injection(recording.calls, position, lasting)
+            _, failure = record(thread, disk := fresh_disk(), save, options)
             assert isinstance(failure, tensorhold.Error)
             assert re.search(f"(No space|Input/output).*{path}", str(failure))
             assert seed_in(disk.after_a_cut()) in (old, 2)

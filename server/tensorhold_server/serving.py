@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ipaddress
-import os
 import resource
 import secrets
 import signal
@@ -14,6 +13,7 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
+from tensorhold.local.durable import replacing
 from tensorhold.model.errors import ConflictError, InvalidDataError
 from tensorhold.transports import tokens
 from tensorhold.transports.endpoints import target_of
@@ -48,10 +48,10 @@ class _Server(uvicorn.Server):
 
 def _own_token(path: Path) -> str:
     """The token in this file, which is made if it is missing and only its owner can read."""
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
-        if not (token := file.read().strip()):
-            print(token := secrets.token_urlsafe(32), file=file, flush=True)
-            os.fsync(file.fileno())
+    if not (token := path.read_text().strip() if path.exists() else ""):
+        token = secrets.token_urlsafe(32)
+        with replacing(path, mode=0o600) as file:
+            file.write(f"{token}\n".encode())
     return token
 
 

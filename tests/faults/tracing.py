@@ -41,23 +41,23 @@ def _parse(line):
     return Call(name, strings, parts[-1], int(re.match(r"-?\d+", result)[0]), "(INJECTED)" in result)
 
 
-def injection(calls, at):
-    """strace's options to fail that call in another run: a sync once, or all that needs space from then on."""
-    before = Counter(call.name for call in calls[:at])
-    if (name := calls[at].name) in SYNCS:
-        return [f"--inject={name}:error=EIO:when={before[name] + 1}"]
-    return [f"--inject=?{name}:error=ENOSPC:when={before[name] + 1}+" for name in _NEED_SPACE]
+def injection(calls, at, lasting=False):
+    """strace's options to fail that call in another run and, if `lasting`, all that need space after it."""
+    before, name = Counter(call.name for call in calls[:at]), calls[at].name
+    if lasting:
+        return [f"--inject=?{each}:error=ENOSPC:when={before[each] + 1}+" for each in _NEED_SPACE]
+    return [f"--inject={name}:error={'EIO' if name in SYNCS else 'ENOSPC'}:when={before[name] + 1}"]
 
 
 def points_of_failure(calls):
-    """Of a run of writes to one file, the first and the last."""
+    """Positions, with whether the failure lasts. Of a run of writes to a file, the first and the last."""
     kinds = [None, *((call.name, call.strings[0]) for call in calls), None]
-    return [
-        at
-        for at, call in enumerate(calls)
-        if call.name in SYNCS
-        or (call.name in _NEED_SPACE and not (call.name in WRITES and len(set(kinds[at : at + 3])) == 1))
-    ]
+    for at, call in enumerate(calls):
+        starts, ends = kinds[at] != kinds[at + 1], kinds[at + 1] != kinds[at + 2]
+        if call.name in _NEED_SPACE and starts:
+            yield at, True
+        if call.name in SYNCS or (call.name in _NEED_SPACE and ends):
+            yield at, False
 
 
 class TracedThread:

@@ -137,7 +137,8 @@ def facts_of(store):
     """Every version is read in full."""
     assert not store.parts.disagreement
     facts = {
-        (it.name, it.version, seed_of(load(store, it.name, version=it.version))) for it in live_versions(store)
+        (it.name, it.version, seed_of(load(store, it.name, version=it.version)))
+        for it in live_versions(store)
     }
     facts |= {("token", token.state) for token in store.tokens()}
     facts |= {("rule", rule) for rule in [store.rule("run")] if rule}

@@ -5,12 +5,13 @@ import errno
 import io
 import os
 import re
-import secrets
 import stat
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 from tensorhold.formats.inputs import FileInput, Input, MemoryInput
+from tensorhold.local.durable import make_folder, replacing
 from tensorhold.local.errors import ExhaustedError, UnfitError, naming, system_errors
 from tensorhold.model.errors import InvalidDataError
 
@@ -83,61 +84,12 @@ def writing(place: Place) -> Iterator[IO[bytes]]:
         except FileNotFoundError:
             old = None
         if old is None or stat.S_ISREG(old.st_mode):
-            # A link stays a link, and what it points to is replaced.
-            with _replacing(os.path.realpath(place), old) as file:
+            path = Path(os.path.realpath(place))  # a link stays a link, and what it points to is replaced
+            if old and not os.access(path, os.W_OK, effective_ids=True):  # a rename would not ask
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+            make_folder(path.parent)
+            with replacing(path, old) as file:
                 yield file
         else:  # a pipe or a device must not be renamed over, and a folder fails here
             with open(place, "wb") as file:
                 yield file
-
-
-@contextlib.contextmanager
-def _replacing(path: str, old: os.stat_result | None) -> Iterator[IO[bytes]]:
-    folder = os.path.dirname(path)
-    if old and not os.access(path, os.W_OK, effective_ids=True):  # a rename would not ask
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    _make_folders(folder)
-    temporary = os.path.join(folder, f".tensorhold-{secrets.token_hex(8)}.tmp")
-    descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
-    try:
-        with open(descriptor, "w+b") as file:
-            if old:
-                _inherit(descriptor, old)
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
-    _sync_folder(folder)
-
-
-def _inherit(descriptor: int, old: os.stat_result) -> None:
-    """As far as this account and this file system allow."""
-    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-        with contextlib.suppress(OSError):
-            os.fchown(descriptor, owner, group)
-    with contextlib.suppress(OSError):
-        os.fchmod(descriptor, old.st_mode & 0o777)
-
-
-def _make_folders(folder: str) -> None:
-    if not os.path.isdir(folder):
-        _make_folders(parent := os.path.dirname(folder))
-        os.makedirs(folder, exist_ok=True)
-        _sync_folder(parent)
-
-
-def _sync_folder(folder: str) -> None:
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        # Some file systems cannot sync a folder, and a drop box cannot be opened.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO
 
+from tensorhold.local.durable import sync_folder
 from tensorhold.model.errors import (
     CorruptError,
     Error,
@@ -29,22 +30,6 @@ _BUFFERS = 24
 _RESERVE_BYTES = 64 * MIB
 """Space that is left to the catalog and the marks, or a twentieth of a smaller disk."""
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(path: Path) -> None:
-    """Make a private folder and its parents, durably."""
-    if not path.is_dir():
-        make_folder(path.parent)
-        path.mkdir(mode=0o700, exist_ok=True)
-        sync_folder(path.parent)
 
 
 @contextlib.contextmanager
@@ -109,7 +94,9 @@ class LocalBlobs(Blobs):
     def __init__(self, root: Path) -> None:
         self._root = root
         for folder in (*FOLDERS, _UNFINISHED):
-            make_folder(root / folder)
+            (root / folder).mkdir(0o700, exist_ok=True)
+            sync_folder(root / folder)  # a killed process may have left a change that it had yet to sync
+        sync_folder(root)
         for leftover in (root / _UNFINISHED).iterdir():
             leftover.unlink()
         self._folders = {folder: os.open(root / folder, os.O_RDONLY | os.O_DIRECTORY) for folder in FOLDERS}

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
-from tensorhold.model.errors import ConflictError, CorruptError, NoSpaceError, UnavailableError
+from tensorhold.model.errors import CorruptError, NoSpaceError, UnavailableError
 from tensorhold_server.catalog.database import WAIT_SECONDS, Catalog, busy, migrate
 
 _READERS = 8
@@ -60,11 +60,20 @@ class SqliteCatalog(Catalog):
         with _database_errors():
             self._writer = self._write_engine.connect()
         try:
+            # A killed process may have left a commit in the log that never reached the disk. Nothing may
+            # build on that. On a full disk the log is still synced, and only its copying fails.
+            with contextlib.suppress(NoSpaceError):
+                self.checkpoint()
             with self.writing() as db:
                 migrate(db)
-        except ConflictError:
+        except BaseException:
             self.close()
             raise
+
+    def checkpoint(self) -> None:
+        """Move the log into the main file. Closing does that too, but is silent if it fails."""
+        with self._write_lock, _database_errors(), self._writer.begin():
+            self._writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
 
     @contextlib.contextmanager
     def reading(self, *, at_one_moment: bool = False) -> Iterator[Connection]:

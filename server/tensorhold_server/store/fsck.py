@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError, some
+from tensorhold.model.errors import CorruptError, Error, InvalidDataError, NotFoundError, some
 from tensorhold_server.blobs import COMMITS, MANIFESTS, PACKS, TERMS, TOMBSTONES
 from tensorhold_server.catalog import events, grants, health, holdings, leases, rules, versions
 from tensorhold_server.catalog.schema import Health, VersionState
 from tensorhold_server.catalog.versions import Record
 from tensorhold_server.settings import Settings
 from tensorhold_server.store import marks
-from tensorhold_server.store.folder import locked, open_parts, replace_catalog
+from tensorhold_server.store.folder import CATALOG_FILE, locked, open_parts, replace_catalog
 from tensorhold_server.store.packs import damaged_records
 from tensorhold_server.store.parts import Parts, pack_key
 from tensorhold_server.store.recovery import find_disagreement
@@ -52,9 +52,24 @@ def _opened(settings: Settings, rebuild: bool) -> Iterator[Parts]:
         raise NotFoundError(f"{settings.data} is not a Tensorhold data folder")
     with locked(settings.data):
         if rebuild:
+            _mark_what_the_catalog_knows(settings)
             replace_catalog(settings, _fill_from_marks)
         with open_parts(settings) as parts:
             yield parts
+
+
+def _mark_what_the_catalog_knows(settings: Settings) -> None:
+    """As a start would. A save, delete or revocation whose mark failed is in the old catalog alone."""
+    if (settings.data / CATALOG_FILE).exists():
+        with contextlib.ExitStack() as stack:
+            try:
+                parts = stack.enter_context(open_parts(settings))
+                is_sound = not find_disagreement(parts)
+            except Error:
+                return
+            if is_sound:
+                with contextlib.suppress(CorruptError):
+                    marks.mend(parts)
 
 
 def _mend_marks(parts: Parts) -> Iterator[str]:
