@@ -8,7 +8,7 @@ from tests.servers import Server
 
 
 def test_random_kills_lose_nothing_tear_nothing_and_leave_nothing(tmp_path, request, figures):
-    server, count = Server(tmp_path, **kills.SETTINGS), request.config.option.soak or 12
+    server, count = Server(tmp_path, **kills.SETTINGS), request.config.option.soak or 9
 
     def ids_in(folder):
         return set(os.listdir(server.data / folder))

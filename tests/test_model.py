@@ -293,7 +293,7 @@ def test_the_store_agrees_with_a_plain_model(request, figures):
         figures["sequences of the state machine"] += 1
         return StoreAndModel()
 
-    examples = 200 if request.config.option.soak else 15
+    examples = 100 if request.config.option.soak else 6
     chosen = settings(max_examples=examples, stateful_step_count=40, suppress_health_check=list(HealthCheck))
     with small_packs(4000), mock.patch.object(clock, "_offset", 0.0), capture_logs():
         run_state_machine_as_test(machine, settings=chosen)

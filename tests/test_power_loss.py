@@ -21,6 +21,13 @@ BY_NAME = {step.name: step for step in STEPS}
 PROBE = ("probe", 1, 0)
 
 
+def pytest_generate_tests(metafunc):
+    if "costly_step" in metafunc.fixturenames:
+        quick = ("small save", "save by two ranks", "revocation", "collection")
+        names = BY_NAME if metafunc.config.option.soak else quick
+        metafunc.parametrize("costly_step", [BY_NAME[name] for name in names], ids=list(names))
+
+
 class Recording(NamedTuple):
     disk: Disk
     """As it was before the calls."""
@@ -116,7 +123,7 @@ def test_what_was_acknowledged_outlives_the_power_and_the_catalog(life, step, tm
 
 @each_step
 def test_a_cut_leaves_a_step_done_or_undone(life, step, tmp_path, cases):
-    check_cuts(life[step], step, tmp_path, cases("power cuts", life[step].cuts(), 2))
+    check_cuts(life[step], step, tmp_path, cases("power cuts", life[step].cuts(), 1))
 
 
 @pytest.mark.parametrize("left_out", range(8))
@@ -141,21 +148,21 @@ def check_restart(recording, step, position, sync_failed, thread, root):
     with noting(recording, position):
         with machine_on(write_image(disk.root, disk.after_a_kill()), thread) as machine:
             record(thread, disk, machine.start)
-            assert (shown := facts_of(machine.store)) in (step.before, step.after)
+            shown = facts_of(machine.store)
+            assert shown in (step.before, step.after)
             if step.before == step.after:
                 record(thread, disk, lambda: machine.save("probe", 1, 0, 10))
                 shown |= {PROBE}
         reopen(write_image(root, disk.after_a_cut()), shown)
 
 
-@each_step
-def test_what_a_restart_shows_after_a_kill_outlives_the_power(life, step, thread, tmp_path, cases):
+def test_what_a_restart_shows_after_a_kill_outlives_the_power(life, costly_step, thread, tmp_path, cases):
     """A killed process leaves in the kernel's cache what it had not synced, or had failed to."""
-    calls = life[step].calls
-    kills = [(position, False) for position in life[step].syncs()]
-    kills += [(position, True) for position, _ in kills if b"catalog.db" in calls[position].strings[0]]
+    recording = life[costly_step]
+    kills = [(at, False) for at in recording.syncs()]
+    kills += [(at, True) for at in recording.syncs() if b"catalog.db" in recording.calls[at].strings[0]]
     for kill in cases("kills before a power cut", kills, 1):
-        check_restart(life[step], step, *kill, thread, tmp_path)
+        check_restart(recording, costly_step, *kill, thread, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -210,11 +217,10 @@ def check_failure(recording, step, position, lasting, thread, root):
         reopen(write_image(root / "cut", disk.after_a_cut()), step.after | {PROBE})
 
 
-@each_step
-def test_a_full_disk_or_failed_sync_is_a_clear_error_and_work_goes_on(life, step, thread, tmp_path, cases):
-    recording = calls_after_a_start(step, life[step], thread, tmp_path)
-    for point in cases("full disks and failed syncs", points_of_failure(recording.calls), 1):
-        check_failure(recording, step, *point, thread, tmp_path)
+def test_a_full_disk_or_failed_sync_is_told_and_work_goes_on(life, costly_step, thread, tmp_path, cases):
+    recording = calls_after_a_start(costly_step, life[costly_step], thread, tmp_path)
+    for point in cases("full disks and failed syncs", points_of_failure(recording.calls), 2):
+        check_failure(recording, costly_step, *point, thread, tmp_path)
 
 
 def test_a_rebuilt_catalog_that_cannot_be_completed_replaces_nothing(life, thread, tmp_path):

@@ -58,7 +58,8 @@ def _kill_at_random(servers, clients, job, count, figures):
         if victim == "server":
             _await_work(everyone, any)
             time.sleep(chance.uniform(0, _LONGEST_DELAY))
-            assert (server := chance.choice(servers)).stop(signal.SIGKILL) == -signal.SIGKILL, server.log
+            server = chance.choice(servers)
+            assert server.stop(signal.SIGKILL) == -signal.SIGKILL, server.log
             assert "Traceback" not in server.log, server.log[-4000:]
             server.start()
         else:

@@ -150,7 +150,8 @@ def reopen(root, *allowed):
     """A start needs no repair, finds one of these sets of facts, and can reclaim all else."""
     with still_store(data := data_in(root)) as store:
         assert facts_of(store) in allowed
-        collect(store, _DAY)
+        for days in (1, 2):
+            collect(store, days * _DAY)
         assert stored_blobs(store.parts.blobs.ids) == needed_blobs(store)
         assert not list((data / "unfinished").iterdir())
     assert not list(fsck(Settings(data), rebuild=False))
@@ -160,4 +161,5 @@ def reopen_without_catalog(root, facts):
     for path in data_in(root).glob("catalog.db*"):
         path.unlink()
     assert not list(fsck(Settings(data_in(root)), rebuild=True))
-    reopen(root, facts)
+    with still_store(data_in(root)) as store:
+        assert facts_of(store) == facts

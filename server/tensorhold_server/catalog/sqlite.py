@@ -1,6 +1,8 @@
 """The embedded catalog."""
 
 import contextlib
+import errno
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from sqlalchemy.exc import DatabaseError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from tensorhold.model.errors import CorruptError, NoSpaceError, UnavailableError
+from tensorhold.model.limits import MIB
 from tensorhold_server.catalog.database import WAIT_SECONDS, Catalog, busy, migrate
 
 _READERS = 8
@@ -49,21 +52,34 @@ def _database_errors() -> Iterator[None]:
         raise UnavailableError(f"the catalog failed: {error.orig}") from error
 
 
+def _secure_log(path: Path) -> None:
+    """A killed process may have left a commit in the kernel's cache alone, and SQLite would build on it.
+
+    The log is written again, because a sync passes over the pages of one that failed.
+    """
+    with contextlib.suppress(FileNotFoundError), path.open("r+b", buffering=0) as file:
+        descriptor = file.fileno()
+        try:
+            for offset in range(0, os.fstat(descriptor).st_size, MIB):
+                os.pwrite(descriptor, os.pread(descriptor, MIB, offset), offset)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full store must still start
+                raise
+        os.fsync(descriptor)
+
+
 class SqliteCatalog(Catalog):
     """One connection writes, because SQLite before 3.51.3 has a race between connections that write."""
 
     def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
+        _secure_log(path.with_name(f"{path.name}-wal"))
         self._write_engine = _engine(path, "journal_mode=WAL", "synchronous=FULL")
         self._read_engine = _engine(path, "query_only=ON")
         self._write_lock = threading.Lock()
         with _database_errors():
             self._writer = self._write_engine.connect()
         try:
-            # A killed process may have left a commit in the log that never reached the disk. Nothing may
-            # build on that. On a full disk the log is still synced, and only its copying fails.
-            with contextlib.suppress(NoSpaceError):
-                self.checkpoint()
             with self.writing() as db:
                 migrate(db)
         except BaseException:

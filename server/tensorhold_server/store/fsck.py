@@ -65,7 +65,7 @@ def _mark_what_the_catalog_knows(settings: Settings) -> None:
             try:
                 parts = stack.enter_context(open_parts(settings))
                 is_sound = not find_disagreement(parts)
-            except Error:
+            except (Error, OSError):
                 return
             if is_sound:
                 with contextlib.suppress(CorruptError):
