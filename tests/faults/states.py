@@ -26,7 +26,7 @@ def small_packs(pack_bytes):
 
 def state_of(seed, size):
     """Two tensors of `size` bytes, of which one is the same for every seed."""
-    frozen, moving = (np.frombuffer(np.random.default_rng(it).bytes(size), "uint8") for it in (0, [1, seed]))
+    frozen, moving = (np.random.default_rng(it).integers(0, 256, size, "uint8") for it in (0, [1, seed]))
     return {"seed": seed, "frozen": frozen, "moving": moving}
 
 
