@@ -14,8 +14,9 @@ import tensorhold
 from tensorhold import DenseTensor
 from tensorhold.frameworks.live import live_source
 from tensorhold.model.manifest import Layout, to_column
+from tensorhold.model.meetings import Seat, Stage, World
 from tensorhold.model.streams import fill, scratch
-from tensorhold.model.versions import Draft, Ref
+from tensorhold.model.versions import Draft, Ref, fresh_id
 from tensorhold.transfer.download import StoredSource
 from tensorhold.transfer.restore import LoadOptions, restore
 from tensorhold.transfer.upload import upload
@@ -174,6 +175,20 @@ def test_an_upload_expires_only_when_silent(store, monkeypatch):
     assert len(files(store, "packs")) == 1
     collect_after(store, 4 * EXPIRY, monkeypatch)
     assert files(store, "packs") == []
+
+
+def test_a_meeting_does_not_expire_under_a_rank_that_has_just_joined(store, monkeypatch):
+    dead, alive = (Seat(fresh_id(), World(rank, 3), ref=Ref("run")) for rank in range(2))
+    store.join(dead, b"")
+    later, after = time.time() + 2 * EXPIRY, store._after
+    monkeypatch.setattr(time, "time", lambda: later)
+
+    def collect_first(*arguments):
+        collection.collect(store.parts, later)
+        return after(*arguments)
+
+    monkeypatch.setattr(store, "_after", collect_first)
+    assert store.join(alive, b"").stage == Stage.GATHERING
 
 
 def test_a_pack_that_lands_after_its_upload_was_aborted_is_reclaimed(store, monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import random
+import sys
 
 import tensorhold
 from tensorhold import Keep
@@ -12,6 +13,8 @@ from tests.faults.states import seed_of, share_of, state_of
 RULE = Keep(last=2, every=10)
 RULED, BY_HAND, STEPLESS, JOB = NAMES = ("ruled", "by-hand", "stepless", "job")
 WORLD_SIZE = 2
+TOO_SLOW = 75
+"""The exit status of an actor for which the store did not wait."""
 _SMALL, _LARGE = 200, 500_000
 
 
@@ -36,23 +39,21 @@ class Journal:
         return self.path.stat().st_size
 
 
-@contextlib.contextmanager
-def _outwaiting(journal):
+def act(role, *arguments):
     """The store's patience is cut to seconds here, and a busy machine may stall a client for longer."""
     try:
-        yield
+        role(*arguments)
     except (tensorhold.ConflictError, tensorhold.NotFoundError) as error:
         if not any(words in str(error) for words in ("expired", "reclaimed")):
             raise
-        journal.note("outwaited", str(error))
+        sys.exit(TOO_SLOW)
 
 
 def _save(client, journal, state, name, seed, **options):
-    with _outwaiting(journal):
-        version = client.save(state, name, metrics={"seed": seed}, **options)
-        assert version.metrics["seed"] == seed
-        journal.note("saved", name, version.version, seed)
-        journal.note("worked")
+    version = client.save(state, name, metrics={"seed": seed}, **options)
+    assert version.metrics["seed"] == seed
+    journal.note("saved", name, version.version, seed)
+    journal.note("worked")
 
 
 def _delete_some(client, journal, chance):
@@ -91,9 +92,9 @@ def rank(journal, start, number):
     """Like a trainer, it saves again the step in which its job died, with other values."""
     client, world, last = tensorhold.Client(timeout=120), {"rank": number, "world_size": WORLD_SIZE}, 0
     journal.note("started")
-    with contextlib.suppress(tensorhold.NotFoundError):
-        last = client.load(JOB, into=(state := state_of(0, _LARGE)), **world).step
-        seed_of(state)
+    if resumed := client.resume(JOB, into=(state := state_of(0, _LARGE)), **world):
+        journal.note("loaded", JOB, resumed.version, seed_of(state))
+        last = resumed.step
     for seed, step in zip(itertools.count(start), itertools.count(last + 1)):
         state = share_of(seed, _LARGE, number, WORLD_SIZE)
         _save(client, journal, state, JOB, seed, step=step, keep=RULE, **world)

@@ -26,7 +26,7 @@ _context.set_forkserver_preload(
 def _main(environment, log, job, arguments):
     os.environ.clear()
     os.environ.update(environment)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), sys.stderr.fileno())
     with small_packs(PACK_BYTES):
         job(*arguments)
 

@@ -32,17 +32,21 @@ class _Actor:
 
     def start(self):
         self.since, start = len(self.journal), next(_starts)
-        launch = functools.partial(Fork, self._store.environment, self._log, self._role, self.journal, start)
-        self.processes = [launch(*arguments) for arguments in self._arguments]
+        launch = functools.partial(Fork, self._store.environment, self._log, actors.act, self._role)
+        self.processes = [launch(self.journal, start, *arguments) for arguments in self._arguments]
 
     def has(self, kind, since):
-        assert all(process.poll() is None for process in self.processes), self._log.read_text()[-4000:]
+        if any(process.poll() is not None for process in self.processes):
+            self.kill()
+            self.journal.note("too slow")
+            self.start()
         return self.journal.entries(kind, since)
 
     def kill(self, first=0, delay=0):
         for process in self.processes[first:] + self.processes[:first]:
             process.send_signal(signal.SIGKILL)
-            process.wait(_PATIENCE)
+            status = process.wait(_PATIENCE)
+            assert status in (-signal.SIGKILL, actors.TOO_SLOW), self._log.read_text()[-4000:]
             time.sleep(delay)
 
 
@@ -67,7 +71,6 @@ def _kill_at_random(servers, clients, job, count, figures):
             kind = chance.choice(["started", "worked"])
             eventually(functools.partial(actor.has, kind, actor.since), _PATIENCE)
             time.sleep(chance.uniform(0, _LONGEST_DELAY))
-            assert actor.has("started", actor.since)
             actor.kill(chance.randrange(len(actor.processes)), chance.uniform(0, 0.03))
             actor.start()
         figures[f"kills of a {victim}"] += 1
@@ -150,4 +153,4 @@ def run(store, servers, settings, ids_in, count, figures):
     figures["saves acknowledged under kills"] += len(noted("saved"))
     figures["loads checked under kills"] += len(entries("loaded"))
     figures["deletes acknowledged under kills"] += len(noted("deleted"))
-    figures["saves that expired under kills"] += len(entries("outwaited"))
+    figures["restarts of a client that was too slow"] += len(entries("too slow"))

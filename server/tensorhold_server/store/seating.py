@@ -65,7 +65,9 @@ def take_seat(db: Connection, seat: Seat, message: bytes) -> tuple[SeatRow, list
         meetings.update(db, meeting, joined=joined, stage=Stage.FAILED)
         ended.append(meeting.id)
     else:
-        meetings.update(db, meeting, joined=joined)
+        # A dead job's meeting may be about to expire. A failing one counts its notice from that time.
+        changed = meeting.changed if meeting.stage == Stage.FAILING else clock.now()
+        meetings.update(db, meeting, joined=joined, changed=changed)
     return row, ended
 
 
