@@ -223,10 +223,14 @@ def test_a_full_disk_or_failed_sync_is_told_and_work_goes_on(life, costly_step, 
         check_failure(recording, costly_step, *point, thread, tmp_path)
 
 
-def test_a_rebuilt_catalog_that_cannot_be_completed_replaces_nothing(life, thread, tmp_path):
-    recording = calls_after_a_start(step := BY_NAME["rebuild"], life[BY_NAME["rebuild"]], thread, tmp_path)
-    syncs = [at for at in recording.syncs() if recording.calls[at].strings[0].endswith(b".new")]
-    check_failure(recording, step, syncs[-1], False, thread, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "file", "which"), [("first start", b"-journal", 0), ("rebuild", b"catalog.db.new", -1)]
+)
+def test_a_failed_sync_that_sqlite_would_pass_over_is_noticed(life, thread, tmp_path, name, file, which):
+    """One would leave the catalog without its log, and the other a rebuilt catalog without its rows."""
+    recording = calls_after_a_start(step := BY_NAME[name], life[BY_NAME[name]], thread, tmp_path)
+    syncs = [at for at in recording.syncs() if recording.calls[at].strings[0].endswith(file)]
+    check_failure(recording, step, syncs[which], False, thread, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["small save", "delete", "revocation"])

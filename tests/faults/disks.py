@@ -152,4 +152,5 @@ class Disk:
     def assert_true_to_life(self):
         """A call that was missed or misread would show here."""
         modelled, real = self.after_a_kill(), read_image(self.root)
-        assert not [path for path in modelled | real if modelled.get(path, 0) != real.get(path, 0)]
+        differing = [path for path in modelled | real if modelled.get(path, 0) != real.get(path, 0)]
+        assert not differing, differing

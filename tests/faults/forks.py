@@ -13,7 +13,10 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "alembic.runtime.migration",
+        "pydantic.v1",
         "pytest",
+        "sqlalchemy.dialects.postgresql.psycopg",
+        "sqlalchemy.dialects.sqlite",
         "tensorhold.public",
         "tensorhold_server.serving",
         "tensorhold_server.store.cluster",

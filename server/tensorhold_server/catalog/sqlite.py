@@ -23,8 +23,12 @@ _READERS = 8
 def _engine(path: Path, *pragmas: str) -> Engine:
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(path, WAIT_SECONDS, isolation_level=None, check_same_thread=False)
-        for pragma in pragmas:
-            connection.execute(f"PRAGMA {pragma}")
+        try:
+            for pragma in pragmas:
+                connection.execute(f"PRAGMA {pragma}").fetchall()  # a failure may come after the first row
+        except BaseException:
+            connection.close()
+            raise
         return connection
 
     return sqlalchemy.create_engine(
@@ -89,7 +93,7 @@ class SqliteCatalog(Catalog):
     def checkpoint(self) -> None:
         """Move the log into the main file. Closing does that too, but is silent if it fails."""
         with self._write_lock, _database_errors(), self._writer.begin():
-            self._writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+            self._writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
 
     @contextlib.contextmanager
     def reading(self, *, at_one_moment: bool = False) -> Iterator[Connection]:
