@@ -1,15 +1,20 @@
 """Two real servers on PostgreSQL and MinIO, behind nginx, which sends each request to the next."""
 
 import contextlib
+import functools
 import itertools
 import os
 import shutil
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.servers import minio, postgres
 from benchmarks.servers.process import free_port
+from tensorhold.model.versions import Ref
+from tensorhold_server.blobs.s3 import S3Blobs
+from tests.faulty_s3 import FaultyS3
 from tests.servers import COMMAND, Server, eventually, require
 
 NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -36,12 +41,15 @@ class Backends:
     """Each store has a database and a prefix of its own. The AWS_* variables point at this MinIO alone."""
 
     def __init__(self, database, objects):
-        self.postgres, self.minio = database, objects
+        self.postgres, self.s3 = database, objects
 
     def new_store(self):
         name = f"store{next(_numbers)}"
         self.postgres.sql(f"CREATE DATABASE {name}")
         return {"storage": f"s3://{minio.BUCKET}/{name}", "catalog": self.postgres.url(name)}
+
+    def cluster(self, folder, **settings):
+        return Cluster(folder, self, **settings)
 
 
 @contextlib.contextmanager
@@ -56,9 +64,12 @@ def running_backends(folder):
 class Cluster(Server):
     """To a client it is one server. `prefixes` start the commands of its two."""
 
+    is_cluster = True
+
     def __init__(self, folder, backends, prefixes=((), ()), **settings):
         super().__init__(folder)
         self.backends, self.store = backends, backends.new_store()
+        self.blobs = S3Blobs(self.store["storage"])
         self.database = self.store["catalog"].rpartition("/")[2]
         self.servers = [
             Server(self.folder / f"server{number}", prefix=prefix, **self.store | settings)
@@ -66,8 +77,10 @@ class Cluster(Server):
         ]
 
     def start_servers(self):
+        """Those that are not running."""
+        down = [it for it in self.servers if it.process is None or it.process.poll() is not None]
         with ThreadPoolExecutor() as pool:  # at once, so that they race to make the tables
-            list(pool.map(Server.start, self.servers))
+            list(pool.map(Server.start, down))
 
     def start(self):
         self.folder.mkdir(exist_ok=True)
@@ -104,12 +117,63 @@ class Cluster(Server):
     def sql(self, statement):
         return self.backends.postgres.sql(statement, self.database)
 
-    @property
-    def blobs(self):
-        from tensorhold_server.blobs.s3 import S3Blobs
+    def pack_ids(self, name, **version):
+        with self.client() as client:
+            opened = client.service().open(Ref(name, **version), False)
+        return {use.index.id for use in opened.manifest().packs}
 
-        return S3Blobs(self.store["storage"])
+    def await_scan(self, name):
+        with self.client() as client:
+            eventually(lambda: all(it.health != "unscanned" for it in client.versions(name)))
+
+    def await_ready(self):
+        for server in self.servers:
+            eventually(lambda server=server: server.ask("/readyz")[0] == 200)
+
+    def stop_servers(self):
+        assert list(map(Server.stop, self.servers)) == [0] * len(self.servers)
 
     def fsck(self, *options):
         where = [f"--{option}={url}" for option, url in self.store.items()]
         return subprocess.run([COMMAND, "fsck", *where, *options], capture_output=True, text=True)
+
+
+class FaultyCluster(Cluster):
+    """Each server reaches S3 through a proxy of its own."""
+
+    def __init__(self, folder, backends, **settings):
+        self.proxies = [FaultyS3(backends.s3.port) for _ in range(2)]
+        prefixes = [("env", f"AWS_ENDPOINT_URL={proxy.url}") for proxy in self.proxies]
+        super().__init__(folder, backends, prefixes, **settings)
+
+    def break_s3(self, faults):
+        """The servers use up one list of faults between them."""
+        for proxy in self.proxies:
+            proxy.faults = faults
+
+    def kill_at(self, pattern):
+        """Kill the first server that makes such a request, which then fails. It joins the list returned."""
+        dead, lock = [], threading.Lock()
+
+        def kill(server):
+            with lock:
+                if not dead:
+                    dead.append(server)
+                    server.kill()
+            return "InternalError" if server in dead else None
+
+        for server, proxy in zip(self.servers, self.proxies, strict=True):
+            proxy.faults = {pattern: functools.partial(kill, server)}
+        return dead
+
+    def mend(self):
+        self.break_s3({})
+        self.start_servers()
+        self.await_ready()
+
+    def remove(self):
+        try:
+            super().remove()
+        finally:
+            for proxy in self.proxies:
+                proxy.close()

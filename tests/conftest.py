@@ -9,7 +9,6 @@ from hypothesis import settings
 import tensorhold
 from tensorhold_server.settings import Settings
 from tests import gpus, retaining
-from tests.clusters import Cluster, running_backends
 from tests.proxy import Proxy
 from tests.servers import Server
 from tests.terminals import cli  # noqa: F401
@@ -61,6 +60,8 @@ def backends(request, tmp_path_factory, _own_environment):
     if not request.config.option.cluster:
         yield None
         return
+    from tests.clusters import running_backends  # `make test-gpu` may lack the cluster's libraries
+
     with running_backends(tmp_path_factory.mktemp("minio")) as running, pytest.MonkeyPatch.context() as patch:
         settings_for = functools.cache(lambda folder: Settings(folder, **running.new_store()))
         patch.setattr(retaining, "settings_for", settings_for)
@@ -71,7 +72,7 @@ def backends(request, tmp_path_factory, _own_environment):
 def server(tmp_path_factory, backends):
     """A server that the tests share. Each uses names of its own."""
     folder = tmp_path_factory.mktemp("shared")
-    with Cluster(folder, backends) if backends else Server(folder) as running:
+    with backends.cluster(folder) if backends else Server(folder) as running:
         yield running
 
 

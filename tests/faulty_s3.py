@@ -13,6 +13,8 @@ ANSWERS = {
     "NoSuchBucket": 404,
     "XMinioStorageFull": 507,
 }
+_LOCK = threading.Lock()
+"""Several proxies may share their faults."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -29,11 +31,11 @@ class _Handler(BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         fault = self.server.fault_for(f"{self.command} {self.path}")
+        if callable(fault):
+            fault = fault()
         if fault in ANSWERS:
             error = f"<Error><Code>{fault}</Code><Request>a-session-token</Request></Error>".encode()
             return self.answer(ANSWERS[fault], [("content-length", len(error))], error)
-        if callable(fault):
-            fault()
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as link:
             link.request(self.command, self.path, body, dict(self.headers))
             response = link.getresponse()
@@ -60,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
 class FaultyS3(ThreadingHTTPServer):
     """`faults` maps a pattern of "METHOD PATH" to a list of faults, used up one per request, or to one.
 
-    A fault is a code in ANSWERS, "no answer", "half an answer", or a function that delays the request.
+    A fault is a code in ANSWERS, "no answer", "half an answer", or a function that gives one or None.
     """
 
     request_queue_size = 128
@@ -69,11 +71,10 @@ class FaultyS3(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.target, self.faults, self.requests = target, {}, []
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self._lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def fault_for(self, request):
-        with self._lock:
+        with _LOCK:
             self.requests.append(request)
             for pattern, faults in list(self.faults.items()):
                 if faults and re.search(pattern, request):

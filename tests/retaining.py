@@ -10,6 +10,7 @@ from tensorhold.model.versions import Draft, Ref
 from tensorhold.transfer.upload import upload
 from tensorhold_server.settings import Settings
 from tensorhold_server.store import Store, collection, recovered
+from tensorhold_server.store.parts import pack_key
 from tensorhold_server.store.scanning import scan_next
 
 GOOD, BAD = {"w": np.ones(2)}, {"w": np.array([1, np.nan])}
@@ -48,4 +49,9 @@ def settled(store, field="step", later=0):
 
 def pack_of(store, version):
     manifest = store.open(Ref(version.name, version.version), False).manifest()
-    return store.parts.settings.data / "packs" / manifest.packs[-1].index.id
+    return pack_key(manifest.packs[-1].index.id)
+
+
+def flip_last_byte(blobs, key):
+    data = blobs.read_bytes(key)
+    blobs.write_bytes(key, data[:-1] + bytes([data[-1] ^ 0x10]))

@@ -41,6 +41,7 @@ def memory_kib(pid, field):
 class Server:
     transport = "http"
     """What its clients speak, unless they are told otherwise. `--transport` sets it."""
+    is_cluster = False
 
     def __init__(self, folder, token="a-test-token", prefix=(), data=None, **settings):
         self.folder = Path(folder)

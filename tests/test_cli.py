@@ -120,7 +120,7 @@ def test_keep_shows_sets_and_clears(cli, client, name):
 def test_place_and_devices(cli, client, name):
     client.save(STATE, name)
     assert cli("place", f"th://{name}", "cpu").out == f"{name} version 1 is on cpu\n"
-    assert cli("devices", "--json").json[0]["used"] >= 4024
+    eventually(lambda: cli("devices", "--json").json[0]["used"] >= 4024)  # a cluster's others follow
     assert rows(cli("devices").out)[1][0] == client.info(name).place == "cpu"
     cli("place", name, "tape", code=2)
     assert cli("place", name, "disk", "--json").json["place"] == "disk"

@@ -19,6 +19,8 @@ from tensorhold_server.blobs.aligned import BUFFER_BYTES, BufferPool
 from tests.checks import assert_same, dense_bytes, noise
 from tests.servers import eventually, memory_kib, read_response
 
+pytestmark = pytest.mark.one_machine
+
 
 @contextlib.contextmanager
 def connected(server):

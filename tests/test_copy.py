@@ -45,7 +45,7 @@ def history(client, name):
     return [(it.id, it.step, it.metrics) for it in client.versions(name)]
 
 
-def test_everything_comes_along_once(copy, client, target, name):
+def test_everything_comes_along_once(copy, server, client, target, name):
     frozen = noise(3)
     states = [{"frozen": frozen, "head": noise(0.1, step), "step": step} for step in (10, 30, 20)]
     for state in states:
@@ -53,7 +53,8 @@ def test_everything_comes_along_once(copy, client, target, name):
     client.save("no tensors", name)
     client.keep(name, rule := tensorhold.Keep(last=5))
     expected = history(client, name)
-    client.save(1, name, place="cpu", durable=False)
+    if not server.is_cluster:
+        client.save(1, name, place="cpu", durable=False)
 
     outcomes = copy(f"th://{name}")
     assert results(outcomes) == ["copied"] * 4

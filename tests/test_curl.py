@@ -60,7 +60,7 @@ def test_one_tensor_of_a_tree(server, client, name):
     assert server.curl(f"{url}&key=model/wte.weight", "-f").stdout == dense_bytes(array.T)
     assert (
         f"content-length: {len(dense_bytes(array))}".encode()
-        in server.curl(f"{url}&key=model/wte.weight", "-I").stdout
+        in server.curl(f"{url}&key=model/wte.weight", "-I").stdout.lower()
     )
     assert "cannot hold a plain value at 'step'" in server.ask(url)[1]["detail"]
     assert "did you mean 'model/wte.weight'" in server.ask(f"{url}&key=model/wte")[1]["detail"]

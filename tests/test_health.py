@@ -18,7 +18,7 @@ from tensorhold.transfer.reading import read_version
 from tensorhold_server.analysis.nans import NO_NAN, has_nan, kind_of
 from tensorhold_server.store import examination, scanning, searching
 from tests.checks import flip_byte
-from tests.retaining import BAD, GOOD, listed, pack_of, save, scan, still_store
+from tests.retaining import BAD, GOOD, flip_last_byte, listed, pack_of, save, scan, still_store
 from tests.servers import eventually
 
 
@@ -89,7 +89,7 @@ def test_a_record_is_scanned_once_for_each_dtype_that_it_has(store, bytes_tested
     assert sum(bytes_tested) == frozen.nbytes
     save(store, 3, {"frozen": frozen.view("float32")})
     scan(store)
-    assert len(list((store.parts.settings.data / "packs").iterdir())) == 1
+    assert len(store.parts.blobs.ids("packs")) == 1
     assert listed(store, "health") == ["healthy"] * 3 + ["nan"]
 
 
@@ -128,30 +128,31 @@ def test_the_scan_gives_way_but_does_not_starve(store, monkeypatch):
 @pytest.mark.parametrize("scanned_before", [False, True])
 def test_damage_is_flagged_and_skipped_even_if_it_came_after_the_scan(store, damage, scanned_before):
     save(store, 0)
-    before = set((store.parts.settings.data / "manifests").iterdir())
-    path = pack_of(store, save(store, 1, {"w": np.arange(2**19)}))
+    blobs = store.parts.blobs
+    before = blobs.ids("manifests")
+    key = pack_of(store, save(store, 1, {"w": np.arange(2**19)}))
     if damage == "manifest":
-        (path,) = set((store.parts.settings.data / "manifests").iterdir()) - before
+        key = f"manifests/{(blobs.ids('manifests') - before).pop()}"
     if scanned_before:
         scan(store)
-    intact = path.read_bytes()
-    {"cut": lambda: path.write_bytes(intact[:5001]), "missing": path.unlink}.get(
-        damage, lambda: flip_byte(path, -1)
+    intact = blobs.read_bytes(key)
+    {"cut": lambda: blobs.write_bytes(key, intact[:5001]), "missing": lambda: blobs.delete([key])}.get(
+        damage, lambda: flip_last_byte(blobs, key)
     )()
     scan(store)
     assert listed(store, "health")[1] == ("healthy" if scanned_before else "damaged")
     opened = store.open(Ref("run", healthy=True), False)
     assert (opened.version.step, [version.health for version in opened.skipped]) == (0, ["damaged"])
     assert verdicts(store)[1] == ("damaged", () if damage == "manifest" else ("w",))
-    path.write_bytes(intact)
+    blobs.write_bytes(key, intact)
     assert store.open(Ref("run", healthy=True), False).version.step == 1
 
 
 def test_a_readers_report_flags_all_that_share_the_damage(store):
     saved = [save(store, step, np.arange(2**19)) for step in range(2)]
     scan(store)
-    flip_byte(path := pack_of(store, saved[0]), -1)
-    store.report_damage(saved[0].id, path.name)
+    flip_last_byte(store.parts.blobs, key := pack_of(store, saved[0]))
+    store.report_damage(saved[0].id, key.partition("/")[2])
     scan(store)
     assert listed(store, "health") == ["damaged"] * 2
 

@@ -15,8 +15,7 @@ from tensorhold_server.settings import Settings
 from tensorhold_server.store import policy, retention
 from tensorhold_server.store.fsck import fsck
 from tensorhold_server.store.scanning import scan_next
-from tests.checks import flip_byte
-from tests.retaining import BAD, collect, listed, pack_of, save, scan, settled, still_store
+from tests.retaining import BAD, collect, flip_last_byte, listed, pack_of, save, scan, settled, still_store
 from tests.servers import eventually
 
 
@@ -83,7 +82,7 @@ def test_the_newest_without_nan_is_never_rotated_out(store):
 
 def test_a_damaged_version_takes_no_place(store):
     saved = [save(store, step, np.full(2, step), Keep(last=2)) for step in range(4)]
-    flip_byte(pack_of(store, saved[3]), -1)
+    flip_last_byte(store.parts.blobs, pack_of(store, saved[3]))
     assert settled(store) == [1, 2, 3]
 
 

@@ -25,6 +25,7 @@ _OLDEST_VERSION = 14
 _LINK = {
     "application_name": "tensorhold",
     "connect_timeout": 5,
+    "target_session_attrs": "read-write",  # a standby answers too, but is behind and takes no saves
     "keepalives_idle": 10,
     "keepalives_interval": 3,
     "tcp_user_timeout": 20_000,

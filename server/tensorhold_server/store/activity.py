@@ -61,7 +61,7 @@ class Activity:
     def touch(self, subject: str) -> None:
         """Keep it from collection for work that, unlike a transfer, nothing should give way to."""
         with self._lock:
-            self._last_seen[subject] = time.time()
+            self._last_seen[subject] = clock.now()
 
     def is_busy(self, subject: str) -> bool:
         return subject in self._busy

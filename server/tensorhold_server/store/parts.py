@@ -12,6 +12,7 @@ import structlog
 from tensorhold.model.checksums import unseal
 from tensorhold.model.errors import ConflictError, CorruptError, NotFoundError
 from tensorhold.model.manifest import Manifest
+from tensorhold.model.places import AUTO
 from tensorhold.model.versions import Version
 from tensorhold_server.blobs import PACKS, Blob, Blobs
 from tensorhold_server.catalog.database import Catalog
@@ -55,9 +56,12 @@ class Parts:
             )
 
     def version(self, record: Record) -> Version:
-        """With the place that it is in just now."""
+        """With the place that it is in just now, or that all the servers of a cluster bring it to."""
         copy = self.memory.whole.get(record.holder)
-        return msgspec.structs.replace(record.version, place=copy.device.name) if copy else record.version
+        place = copy.device.name if copy else None
+        if self.settings.is_cluster and record.place != AUTO:
+            place = record.place
+        return msgspec.structs.replace(record.version, place=place) if place else record.version
 
     @contextlib.contextmanager
     def open_pack(self, holder: str, pack_id: str) -> Iterator[Blob]:

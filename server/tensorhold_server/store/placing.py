@@ -29,21 +29,22 @@ class Placing(Part):
             raise lost(record.version)
         if not record.durable and place == DISK:
             raise ConflictError(f"{record.version.label} is in memory only; load it, and save it as durable")
+        moved = msgspec.structs.replace(record, place=None if place == DISK else place)
         try:
             with parts.activity.on(placer.placing(record.holder), record.id):
-                is_there = self._move(record, None if place == DISK else place)
+                is_there = self._move(record, moved)
         finally:
             placer.prune(parts, record.name)
         if not is_there:
             time.sleep(_BREATH_SECONDS)  # another thread may have all the packs that are left
-        return parts.version(record) if is_there else None
+        return parts.version(moved) if is_there else None
 
     def devices(self) -> DeviceList:
         placer.prune(self.parts)
         return self.parts.memory.use()
 
-    def _move(self, record: Record, place: str | None) -> bool:
-        parts, moved = self.parts, msgspec.structs.replace(record, place=place)
+    def _move(self, record: Record, moved: Record) -> bool:
+        parts, place = self.parts, moved.place
         copy = self._copy_to_fill(moved)
         if newest := parts.memory.newest_copy(record.holder):
             newest.is_auto = place == AUTO

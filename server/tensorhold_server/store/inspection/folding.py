@@ -15,7 +15,7 @@ from tensorhold.model.manifest import to_column
 from tensorhold.model.source import Want
 from tensorhold.model.streams import scratch
 from tensorhold_server.analysis.elements import CHUNK_ELEMENTS, DTYPES, Array
-from tensorhold_server.catalog import analyses
+from tensorhold_server.catalog import analyses, clock
 from tensorhold_server.store.inspection.turns import Turn
 from tensorhold_server.store.inspection.views import View
 
@@ -72,7 +72,7 @@ class Fold:
                     break
             if position < end or time.monotonic() - began > _WORTH_KEEPING_SECONDS:
                 with self._parts.catalog.writing() as db:
-                    analyses.advance(db, self._id, position, totals.tobytes(), time.time())
+                    analyses.advance(db, self._id, position, totals.tobytes(), clock.now())
         return position / end if position < end else None
 
     def _restore(self, totals: Array) -> int:
