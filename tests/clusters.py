@@ -23,13 +23,21 @@ daemon off; master_process off; pid nginx.pid; events {{ worker_connections 4096
 http {{
   access_log off;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-  upstream tensorhold {{ {servers} keepalive 32; }}
+  client_max_body_size 0;
+  upstream http {{ {servers[http]} keepalive 32; }}
+  upstream grpc {{ {servers[grpc]} keepalive 32; }}
   server {{
-    listen 127.0.0.1:{port};
+    listen 127.0.0.1:{ports[http]};
     location / {{
-      proxy_pass http://tensorhold; proxy_http_version 1.1; proxy_set_header Connection "";
-      client_max_body_size 0; proxy_request_buffering off; proxy_buffering off; proxy_buffer_size 256k;
+      proxy_pass http://http; proxy_http_version 1.1; proxy_set_header Connection "";
+      proxy_request_buffering off; proxy_buffering off; proxy_buffer_size 256k;
       proxy_buffers 4 256k; proxy_read_timeout 10m;
+    }}
+  }}
+  server {{
+    listen 127.0.0.1:{ports[grpc]} http2;
+    location / {{
+      grpc_pass grpc://grpc; client_body_buffer_size 1m; grpc_buffer_size 256k; grpc_read_timeout 10m;
     }}
   }}
 }}
@@ -85,12 +93,12 @@ class Cluster(Server):
     def start(self):
         self.folder.mkdir(exist_ok=True)
         self.start_servers()
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.ports = {**self.servers[0].ports, "http": self.port}
-        self.urls = {**self.servers[0].urls, "http": self.url}
-        servers = " ".join(f"server 127.0.0.1:{it.port} max_fails=0;" for it in self.servers)
-        (self.folder / "nginx.conf").write_text(BALANCER.format(servers=servers, port=self.port))
+        self.is_at(free_port(), free_port())
+        servers = {
+            scheme: " ".join(f"server 127.0.0.1:{it.ports[scheme]} max_fails=0;" for it in self.servers)
+            for scheme in self.ports
+        }
+        (self.folder / "nginx.conf").write_text(BALANCER.format(servers=servers, ports=self.ports))
         self.process = subprocess.Popen([NGINX, "-p", self.folder, "-e", "log", "-c", "nginx.conf"])
 
         def is_listening():

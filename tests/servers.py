@@ -64,11 +64,14 @@ class Server:
             assert self.process.poll() is None, self.log
             return re.search(r"event=serving url=http://127.0.0.1:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
-        self.port, self.grpc_port = map(int, eventually(ports).groups())
+        self.is_at(*map(int, eventually(ports).groups()))
+        return self
+
+    def is_at(self, port, grpc_port):
+        self.port, self.grpc_port = port, grpc_port
         self.ports = {"http": self.port, "grpc": self.grpc_port}
         self.urls = {scheme: f"{scheme}://127.0.0.1:{port}" for scheme, port in self.ports.items()}
         self.url = self.urls["http"]
-        return self
 
     @property
     def log(self):

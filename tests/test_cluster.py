@@ -177,7 +177,7 @@ def test_a_watcher_of_either_server_is_told_of_all_commits_in_order(server, pair
     assert [it.result() for it in told] == [list(range(1, 21))] * 2
     stream = server.servers[1].curl(f"/v1/events?timeout=0&name={name}", "-f", "-H", "Last-Event-ID: 18")
     lines = stream.stdout.decode().splitlines()
-    assert [json.loads(it[6:])["version"] for it in lines if it.startswith("data: ")] == [19, 20]
+    assert [json.loads(it[6:])["version"] for it in lines if it.startswith("data: {")] == [19, 20]
 
 
 def test_statistics_and_diffs_are_the_same_from_both(pair, name):

@@ -147,6 +147,7 @@ def test_a_backup_follows_its_source_and_restores_it(cli, copy, other, client, t
         client.save(value, name)
     assert results(copy(name)) == ["copied"] * 3
     client.delete(name, all=True)
+    monkeypatch.delenv("TENSORHOLD_TO_TOKEN")
     monkeypatch.setenv("TENSORHOLD_FROM_TOKEN", other.token)
     eventually(lambda: len(target.versions(name)) == 3)
     assert "Copied 3 versions" in cli("copy", name, "--from", other.url).out

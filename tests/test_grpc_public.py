@@ -116,6 +116,7 @@ def test_a_faulty_put_stores_nothing(store, pb, client, name, header, rest, caus
     assert name not in client.names(name)
 
 
+@pytest.mark.one_machine
 def test_a_cancelled_put_never_commits(store, pb, generated, server, client, name):
     file, parts = dense_header(generated, "UINT8", 5 << 20) + bytes(5 << 20), queue.Queue()
     before = set(server.files("packs"))
@@ -128,6 +129,7 @@ def test_a_cancelled_put_never_commits(store, pb, generated, server, client, nam
     assert name not in client.names(name)
 
 
+@pytest.mark.one_machine
 def test_damage_ends_a_get_with_data_loss(store, pb, server, client, name):
     before = set(server.files("packs"))
     client.save(noise(20), name)

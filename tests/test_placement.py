@@ -80,7 +80,8 @@ def test_ranks_save_to_a_place_and_load_from_it(server, name, place):
                 whole[3 * rank :][:3].copy(), offset=(3 * rank, 0), global_shape=whole.shape
             )
             world = {"rank": rank, "world_size": 2}
-            saved = client.save({"w": part}, name, place=place, durable=place == "disk", **world)
+            durable = place == "disk" or server.is_cluster
+            saved = client.save({"w": part}, name, place=place, durable=durable, **world)
             results[rank] = saved.place, client.load(name, **world)["w"]
 
     ranks = [threading.Thread(target=run, args=[rank]) for rank in range(2)]
@@ -158,6 +159,7 @@ def test_a_restart_brings_back_the_durable_and_tells_of_the_lost(start_server, p
         assert_weights(client.load("mixed", version=1), 2)
 
 
+@pytest.mark.one_machine
 def test_the_last_two_in_memory_only_stay_and_displace_no_other(client, name):
     client.save(weights(0, 2), name)
     client.save(weights(1, 2), name, step=1)
@@ -173,6 +175,7 @@ def test_the_last_two_in_memory_only_stay_and_displace_no_other(client, name):
 
 
 @in_memory
+@pytest.mark.one_machine
 def test_a_read_outlasts_the_displacement_of_its_version(client, name, place):
     client.save(weights(1), name, place=place, durable=False)
     source = client._source(client._service(), client._service().open(Ref(name), True))
@@ -265,6 +268,7 @@ def test_bad_places(client, name, options, message):
     assert name not in client.names(name)
 
 
+@pytest.mark.one_machine
 def test_an_absent_place_is_refused_before_the_body_is_asked_for(server, name):
     with server.connect() as link:
         link.sendall(server.head("PUT", f"/v1/data/{name}?place=cuda:99", 1 << 30, "Expect: 100-continue"))

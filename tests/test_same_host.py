@@ -12,6 +12,8 @@ from tensorhold_server.placement.host import memory_limit
 from tests.servers import eventually
 from tests.test_placement import assert_weights, used, weights
 
+pytestmark = pytest.mark.one_machine
+
 
 @pytest.mark.parametrize(("switch", "reads"), [("1", False), ("0", True)])
 def test_it_skips_the_network_unless_turned_off(proxy, name, monkeypatch, switch, reads):
