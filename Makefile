@@ -7,10 +7,11 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_impor
 PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 CHECKERS := $(abspath $(VENV))/checkers
+MINIO := $(abspath $(VENV))/minio
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks retention watch)
 
-.PHONY: demo serve test test-gpu lint protos bench clean
+.PHONY: demo serve test test-cluster test-gpu lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -22,6 +23,11 @@ test: export PATH := $(PATH):$(CHECKERS)/bin
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
+
+# On two servers behind nginx, with PostgreSQL and MinIO. Tests of the client alone are left out.
+test-cluster: export PATH := $(PATH):$(CHECKERS)/bin:$(MINIO)/bin
+test-cluster: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS) $(MINIO)
+	$(PYTEST) --cluster $(ARGS)
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python
@@ -68,6 +74,11 @@ $(VENV)/.needs-%: requirements/%.txt $(VENV)/.product
 $(CHECKERS): | $(VENV)/.product
 	@if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3; fi
+
+# Without micromamba, minio must be on the PATH.
+$(MINIO): | $(VENV)/.product
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge minio-server=2025.01.20.14.49.07; fi
 
 # In a folder of its own, which two tests put first on their path.
 $(VENV)/.oldest-protobuf: requirements/oldest-protobuf.txt $(VENV)/.product

@@ -57,3 +57,9 @@ def _version(program: str, flag: str) -> str:
     done = subprocess.run([program, flag], capture_output=True, text=True, check=False)
     match = re.search(r"\d+[.-]\d+[.-]\d+", done.stdout + done.stderr)
     return match[0] if match else "unknown"
+
+
+def cpu_seconds(pid: int) -> float:
+    """In user space and in the kernel, over all threads."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -180,6 +180,15 @@ def test_a_watcher_of_either_server_is_told_of_all_commits_in_order(server, pair
     assert [json.loads(it[6:])["version"] for it in lines if it.startswith("data: {")] == [19, 20]
 
 
+def test_a_token_and_its_revocation_hold_on_the_other_server_at_once(server, pair, name):
+    made = pair[0].create_token("write", name)
+    with server.servers[1].client(token=made.secret) as holder:
+        holder.save(0, name)
+        pair[0].revoke_token(made.id)
+        with pytest.raises(tensorhold.DeniedError, match="revoked"):
+            holder.load(name)
+
+
 def test_statistics_and_diffs_are_the_same_from_both(pair, name):
     for client, scale in zip(pair, (1, 3), strict=True):
         client.save({"w": np.arange(500_000.0) * scale, "b": np.ones(2)}, name)

@@ -106,6 +106,7 @@ def test_strided_tensors(kit, client, name):
 
 
 @mutable
+@pytest.mark.one_machine
 def test_what_is_shared_on_the_host_becomes_the_callers_own(kit, client, name):
     array = random_array("int32", (2**20,))
     client.save(array, name, place="cuda:0", durable=False)
@@ -116,6 +117,7 @@ def test_what_is_shared_on_the_host_becomes_the_callers_own(kit, client, name):
 
 
 @pytest.mark.parametrize(("switch", "reads"), [("1", False), ("0", True)])
+@pytest.mark.one_machine
 def test_cuda_ipc_skips_the_network_unless_turned_off(kit, proxy, name, monkeypatch, switch, reads):
     """A failure of IPC would go unseen elsewhere, since the socket then gives the same bytes."""
     monkeypatch.setenv("TENSORHOLD_SAME_HOST", switch)

@@ -108,6 +108,7 @@ def test_the_callers_current_device_stays(client, name):
 
 
 @pytest.mark.parametrize("sharing", ["on", "off", "failing"])
+@pytest.mark.one_machine
 def test_a_placed_version_goes_from_gpu_to_gpu_if_it_can(client, name, counts, monkeypatch, sharing):
     state = {"large": noise(5), "small": noise(0.01), "host": noise(1, 1)}
     client.save(state, name, place="cuda:1")
@@ -226,6 +227,7 @@ def test_the_real_cupy_is_asked_in_a_way_that_it_understands():
     assert re.search("CudaDevice|NVIDIA driver", said)
 
 
+@pytest.mark.one_machine
 def test_a_handle_is_only_for_those_who_may_have_one(client, name):
     client.save(noise(2), name, place="cuda:0")
     service = client._service()

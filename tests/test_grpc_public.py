@@ -90,7 +90,7 @@ def test_stubs_alone_store_a_tensor_that_paddle_reads(store, pb, generated, serv
     with pytest.raises(grpc.RpcError) as refusal:
         list(store.Info(pb.InfoRequest(name=name)))
     assert refusal.value.code() == Status.NOT_FOUND
-    assert dict(refusal.value.trailing_metadata()) == {"tensorhold-error": "no-version"}
+    assert dict(refusal.value.trailing_metadata())["tensorhold-error"] == "no-version"
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def test_metrics_count_what_happened_and_name_no_name(start_server):
     assert "secret" not in str(found)
 
 
+@pytest.mark.one_machine
 def test_each_request_has_an_id_in_its_answer_and_in_the_log(server, name):
     def sent(*options):
         head = server.curl(f"/v1/data/{name}", "-i", "-d", "[1]", *options).stdout.decode()

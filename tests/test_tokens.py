@@ -151,6 +151,7 @@ def test_ranks_save_and_load_with_tokens_of_their_own(holder_of, name):
         assert [*pool.map(save, [0, 1]), *pool.map(load, [0, 1])] == [1] * 4
 
 
+@pytest.mark.one_machine
 def test_curl_is_told_401_or_403_before_it_sends_a_file(server, client, name, tmp_path):
     made = server.ask(f"/v1/tokens?rights=read&prefix={name}&expires=1h&note=ci", "-X", "POST")[1]
     (file := tmp_path / "w.bin").write_bytes(LARGE.tobytes())

@@ -9,6 +9,7 @@ from benchmarks import needs, report, workloads
 from benchmarks.bench import Bench
 from benchmarks.cases.steps import Steps
 from benchmarks.contenders import Contender, DcpMinio, Tensorhold
+from benchmarks.machine import cpu_seconds
 from benchmarks.rounds import Samples, interleave, settle
 from benchmarks.servers import minio, postgres
 from benchmarks.servers import tensorhold as server
@@ -32,11 +33,6 @@ class ClusterServer(Tensorhold):
         self.client = tensorhold.Client(self.server.url, token=server.TOKEN)
 
 
-def _cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def turn(contender: Contender, steps: Steps) -> Samples:
     yield SAVE, steps.save(contender)
     yield LOAD, steps.load(contender)
@@ -48,9 +44,9 @@ def cost_turn(contender: ClusterServer, steps: Steps) -> Samples:
     actions = {SAVE: partial(steps.save, contender), SCAN: settle, LOAD: partial(steps.load, contender)}
     settle()
     for metric, action in actions.items():
-        before = _cpu_seconds(contender.server.pid)
+        before = cpu_seconds(contender.server.pid)
         action()
-        yield metric, _cpu_seconds(contender.server.pid) - before
+        yield metric, cpu_seconds(contender.server.pid) - before
 
 
 def run(bench: Bench) -> report.Outcome:

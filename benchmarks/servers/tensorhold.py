@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.machine import cpu_seconds
 from benchmarks.needs import Need
 from benchmarks.rounds import BACKGROUND_WORK
 from benchmarks.servers.process import Server, free_port, running
@@ -17,14 +18,25 @@ NEED = Need(PROGRAM.exists(), "There is no `tensorhold` beside this Python: `pip
 TOKEN = secrets.token_hex(16)
 
 
+def await_idle(server: Server, seconds: float = 0.3) -> None:
+    """Until it has used no CPU for so long. The default outlasts the scan's pause after a transfer."""
+    used = None
+    while used != (used := cpu_seconds(server.pid)):
+        time.sleep(seconds)
+
+
 def _await_scan(server: Server) -> None:
-    """The server scans each new version for NaN once the transfers have stopped."""
+    """The server scans each new version for NaN once the transfers have stopped.
+
+    The statistics of a large one come after its verdict, and only the server's CPU time tells of them.
+    """
     import tensorhold
 
     with tensorhold.Client(server.url, token=TOKEN) as client:
         for name in client.names():
             while client.versions(name)[-1].health == "unscanned":
                 time.sleep(0.02)
+    await_idle(server, 0.05)
 
 
 @contextmanager
