@@ -10,13 +10,13 @@ from benchmarks.bench import Bench
 from benchmarks.cases.steps import Steps
 from benchmarks.contenders import Contender, DcpMinio, Tensorhold
 from benchmarks.machine import cpu_seconds
-from benchmarks.rounds import Samples, interleave, settle
+from benchmarks.rounds import Samples, interleave, settle, timed
 from benchmarks.servers import minio, postgres
 from benchmarks.servers import tensorhold as server
 from benchmarks.targets import Judge, at_most
 
 SAVE, LOAD, INTO = "durable save", "load", "load into existing tensors"
-SCAN = "scan"
+SCAN, _CPU = "scan and statistics", "CPU, "
 _NEEDS = (postgres.NEED, needs.package("obstore"), needs.package("psycopg"))
 
 
@@ -39,14 +39,22 @@ def turn(contender: Contender, steps: Steps) -> Samples:
     yield INTO, steps.load_into(contender)
 
 
-def cost_turn(contender: ClusterServer, steps: Steps) -> Samples:
-    """The server's CPU time, from which a cluster is sized."""
-    actions = {SAVE: partial(steps.save, contender), SCAN: settle, LOAD: partial(steps.load, contender)}
+def costed_turn(contender: ClusterServer, steps: Steps) -> Samples:
+    """Also gives the server's CPU time for each step, from which a cluster is sized."""
     settle()
-    for metric, action in actions.items():
-        before = cpu_seconds(contender.server.pid)
-        action()
-        yield metric, cpu_seconds(contender.server.pid) - before
+    used = cpu_seconds(contender.server.pid)
+
+    def spent() -> float:
+        nonlocal used
+        before, used = used, cpu_seconds(contender.server.pid)
+        return used - before
+
+    for metric, seconds in turn(contender, steps):
+        yield metric, seconds
+        yield f"{_CPU}{metric}", spent()
+        if metric == SAVE:
+            yield SCAN, timed(settle)[0]
+            yield f"{_CPU}{SCAN}", spent()
 
 
 def run(bench: Bench) -> report.Outcome:
@@ -59,9 +67,11 @@ def run(bench: Bench) -> report.Outcome:
     with ExitStack() as stack:
         peer = DcpMinio(bench.folder / "minio", stack)
         ours = ClusterServer(bench.folder / "server", stack)
-        turns = {each.label: partial(turn, each, steps) for each in (ours, peer)}
-        medians = interleave(turns | {cost: partial(cost_turn, ours, steps)}, bench.rounds)
+        turns = {ours.label: partial(costed_turn, ours, steps), peer.label: partial(turn, peer, steps)}
+        medians = interleave(turns, bench.rounds)
         peak = Path(f"/proc/{ours.server.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    costs = [metric for metric in medians[ours.label] if metric.startswith(_CPU)]
+    medians[cost] = {metric.removeprefix(_CPU): medians[ours.label].pop(metric) for metric in costs}
     judge = Judge("Cluster", medians)
     targets = [judge.against(metric, 1, peer.label, "DCP") for metric in (SAVE, LOAD, INTO)]
     targets.append(at_most("Cluster, the server's memory", int(peak) * 1024, 400e6, report.megabytes))
