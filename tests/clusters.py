@@ -108,7 +108,12 @@ class Cluster(Server):
         eventually(is_listening)
         return self
 
-    __enter__ = start
+    def __enter__(self):
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.remove)
+            self.start()
+            on_failure.pop_all()
+        return self
 
     def remove(self):
         with contextlib.ExitStack() as stack:

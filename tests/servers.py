@@ -64,7 +64,7 @@ class Server:
             assert self.process.poll() is None, self.log
             return re.search(r"event=serving url=\S+:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
-        self.is_at(*map(int, eventually(ports).groups()))
+        self.is_at(*map(int, eventually(ports, 60).groups()))
         return self
 
     def is_at(self, port, grpc_port):

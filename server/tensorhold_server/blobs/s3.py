@@ -21,6 +21,8 @@ from tensorhold_server.blobs.local import disk_errors, take
 
 _BUFFERS = 4
 _BUFFER_BYTES = PACK_BYTES + 8 * MIB
+_CHUNK_BYTES = MIB // 4
+"""obstore allocates each chunk afresh, and larger ones cost page faults."""
 _CREDENTIALS = (
     ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
     ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
@@ -80,7 +82,7 @@ class _Object(FarBlob):
     def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
         if start < stop:
             with self._blobs.reading(self._key) as store:
-                for chunk in store.get(self._key, options={"range": (start, stop)}).stream(MIB):
+                for chunk in store.get(self._key, options={"range": (start, stop)}).stream(_CHUNK_BYTES):
                     yield memoryview(chunk)
 
 
