@@ -49,11 +49,15 @@ def costed_turn(contender: ClusterServer, steps: Steps) -> Samples:
         before, used = used, cpu_seconds(contender.server.pid)
         return used - before
 
+    def await_scan() -> None:
+        settle()
+        server.await_idle(contender.server)  # a brief rest may only be a wait for S3
+
     for metric, seconds in turn(contender, steps):
         yield metric, seconds
         yield f"{_CPU}{metric}", spent()
         if metric == SAVE:
-            yield SCAN, timed(settle)[0]
+            yield SCAN, timed(await_scan)[0]
             yield f"{_CPU}{SCAN}", spent()
 
 
