@@ -246,7 +246,9 @@ def test_memory_only_is_refused(server, client, name, mebibytes):
     assert name not in client.names()
 
 
-def test_one_machine_grows_into_a_cluster_and_the_cluster_is_backed_up(cli, client, start_server, monkeypatch):
+def test_one_machine_grows_into_a_cluster_and_the_cluster_is_backed_up(
+    cli, client, start_server, monkeypatch
+):
     old, backup, frozen = start_server(), start_server(), noise(3)
     states = [{"frozen": frozen, "head": noise(0.1, step)} for step in range(4)]
     for variable in ("TENSORHOLD_FROM_TOKEN", "TENSORHOLD_TO_TOKEN"):

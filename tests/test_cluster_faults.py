@@ -171,7 +171,9 @@ def test_a_full_bucket_refuses_saves_and_still_deletes(server, client, name):
 
 
 def test_marks_and_deletions_that_s3_refused_are_made_up_for(server, client, name):
-    server.break_s3(faults := {"PUT .*/(commits|tombstones)/": "AccessDenied", "delete|DELETE": "AccessDenied"})
+    server.break_s3(
+        faults := {"PUT .*/(commits|tombstones)/": "AccessDenied", "delete|DELETE": "AccessDenied"}
+    )
     gone, packs, kept = client.save(STATE, name), server.pack_ids(name), client.save(1, name)
     client.delete(name, version=1)
     refusals = faults["delete|DELETE"] = ["AccessDenied"] * 2

@@ -38,7 +38,9 @@ def head(server, name):
     def ask(query="", *options):
         done = server.curl(f"/v1/data/{name}?{query}", "-D", "-", "-o", "/dev/null", *options)
         status, *lines = done.stdout.decode().strip().splitlines()
-        return int(status.split()[1]), {key.lower(): it for key, it in (line.split(": ", 1) for line in lines)}
+        return int(status.split()[1]), {
+            key.lower(): it for key, it in (line.split(": ", 1) for line in lines)
+        }
 
     return ask
 

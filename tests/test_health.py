@@ -17,7 +17,6 @@ from tensorhold.transfer import packs
 from tensorhold.transfer.reading import read_version
 from tensorhold_server.analysis.nans import NO_NAN, has_nan, kind_of
 from tensorhold_server.store import examination, scanning, searching
-from tests.checks import flip_byte
 from tests.retaining import BAD, GOOD, flip_last_byte, listed, pack_of, save, scan, still_store
 from tests.servers import eventually
 
