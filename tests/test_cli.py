@@ -163,7 +163,7 @@ def test_errors_are_one_line_that_says_what_to_do(cli, client, monkeypatch):
 
 
 def commands(group=None, path=()):
-    group = group or typer.main.get_command(application())
+    group = group or typer.main.get_command(application(""))
     yield path
     for name, command in getattr(group, "commands", {}).items():
         yield from commands(command, (*path, name))

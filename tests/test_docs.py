@@ -56,6 +56,11 @@ TOKEN = os.environ["TOKEN"]
 """,
     "http.md": DENSE + WEIGHTS,
     "cli.md": DENSE + WEIGHTS,
+    "inspecting.md": """
+import numpy, tensorhold
+for name, step in (("run7", 3000), ("run7", 4000), ("llama/base", 1), ("llama/tuned", 2)):
+    tensorhold.save({"model": {"wte.weight": numpy.arange(6.0) * step}}, f"th://{name}", step=step)
+""",
 }
 # Blocks that install, serve, reach other hosts or never end have tests of their own.
 NOT_RUN = re.compile(
