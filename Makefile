@@ -7,10 +7,11 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_impor
 PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 CHECKERS := $(abspath $(VENV))/checkers
+PYTHONS := $(abspath $(VENV))/pythons
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options placement ranks retention stats watch)
 
-.PHONY: demo serve test test-gpu test-containers lint protos bench clean
+.PHONY: demo serve test test-gpu test-install test-containers lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -22,6 +23,11 @@ test: export PATH := $(PATH):$(CHECKERS)/bin
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
+
+# From a wheel and from the last commit, on Python 3.11 and 3.13.
+test-install: export PATH := $(PYTHONS)/3.11/bin:$(PYTHONS)/3.13/bin:$(PATH)
+test-install: $(VENV)/.needs-test $(PYTHONS)/3.11 $(PYTHONS)/3.13
+	$(BIN)/python -m pytest tests/check_install.py $(ARGS)
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python
@@ -77,6 +83,11 @@ $(CHECKERS): | $(VENV)/.product
 	@if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3 \
 			docker-compose=5.5.1; fi
+
+# Without micromamba, python3.11 and python3.13 must be on the PATH.
+$(PYTHONS)/%: | $(VENV)/.product
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge python=$*; fi
 
 # In a folder of its own, which two tests put first on their path.
 $(VENV)/.oldest-protobuf: requirements/oldest-protobuf.txt $(VENV)/.product

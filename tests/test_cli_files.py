@@ -132,7 +132,16 @@ def test_an_interrupted_pull_leaves_nothing(server, client, proxy, name, tmp_pat
     client.save({"w": noise(4)}, name)
     proxy.faults["read"] = [("stall response", 2**21)]
     # A shell has a job in the background ignore SIGINT, and its children inherit that.
-    command = ["env", "--default-signal", COMMAND, "pull", name, tmp_path / "out.safetensors", "--url", proxy.url]
+    command = [
+        "env",
+        "--default-signal",
+        COMMAND,
+        "pull",
+        name,
+        tmp_path / "out.safetensors",
+        "--url",
+        proxy.url,
+    ]
     with subprocess.Popen(command, env=server.environment, stderr=subprocess.PIPE) as pull:
         eventually(lambda: proxy.calls["read"] and os.listdir(tmp_path), 60)
         pull.send_signal(how)

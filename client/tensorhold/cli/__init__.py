@@ -87,9 +87,16 @@ def _help(documented: object, examples: str = "") -> dict[str, Any]:
 
 def application(first_argument: str) -> typer.Typer:
     # To parse an option imports pydantic, which a command's help should not wait for.
-    root = (lambda: None) if first_argument.isalpha() else _root
+    has_options = not first_argument.isalpha()
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
-    app = typer.Typer(callback=root, context_settings=settings, **_help(_root), **_STYLE)
+    app = typer.Typer(
+        callback=_root if has_options else None,
+        add_completion=has_options,
+        add_help_option=has_options,
+        context_settings=settings,
+        **_help(_root),
+        **_STYLE,
+    )
     for command in _COMMANDS:
         app.command(cls=_Command, **_help(command))(failures.tidy_on_signals(command))
     for entry in entry_points(group="tensorhold.commands"):
