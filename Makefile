@@ -8,10 +8,11 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 CHECKERS := $(abspath $(VENV))/checkers
 MINIO := $(abspath $(VENV))/minio
+PYTHONS := $(abspath $(VENV))/pythons
 # The files that run a second time, with their clients on gRPC.
-GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks retention watch)
+GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options placement ranks retention stats watch)
 
-.PHONY: demo serve test test-cluster test-gpu lint protos bench clean
+.PHONY: demo serve test test-cluster test-gpu test-install test-containers lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -29,6 +30,11 @@ test-cluster: export PATH := $(PATH):$(CHECKERS)/bin:$(MINIO)/bin
 test-cluster: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS) $(MINIO)
 	$(PYTEST) --cluster $(ARGS)
 
+# From a wheel and from the last commit, on Python 3.11 and 3.13.
+test-install: export PATH := $(PYTHONS)/3.11/bin:$(PYTHONS)/3.13/bin:$(PATH)
+test-install: $(VENV)/.needs-test $(PYTHONS)/3.11 $(PYTHONS)/3.13
+	$(BIN)/python -m pytest tests/check_install.py $(ARGS)
+
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python
 test-gpu: $(if $(OFFLINE),,$(VENV)/.needs-test)
@@ -36,6 +42,14 @@ test-gpu: $(if $(OFFLINE),,$(VENV)/.needs-test)
 	@$(GPU_PYTHON) -c 'import sys; from tensorhold_server.placement.cuda import find_gpus; sys.exit(find_gpus(None)[1])'
 	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/test_gpu.py tests/test_placement.py tests/test_same_host.py
 	$(GPU_PYTHON) -m benchmarks --cases gpu --contenders tensorhold --host-network --rounds 3 $(ARGS)
+
+# As root, with the programs that docs/containers.md names. The containers get a network that leads nowhere.
+test-containers: export PATH := $(PATH):$(CHECKERS)/bin:/usr/sbin
+test-containers: $(VENV)/.needs-test $(CHECKERS)
+	test -d "$(TOOLS)/images/programs" || micromamba create --quiet --yes --prefix "$(TOOLS)/images/programs" \
+		--channel conda-forge seaweedfs=4.18 postgresql=17
+	$(BIN)/python -m tests.containers.images
+	unshare --net --mount $(BIN)/python -m pytest tests/containers/check_*.py $(ARGS)
 
 lint: export PATH := $(PATH):$(CHECKERS)/bin
 lint: $(VENV)/.needs-lint $(CHECKERS)
@@ -70,10 +84,16 @@ $(VENV)/.needs-%: requirements/%.txt $(VENV)/.product
 	$(INSTALL) --requirement $<
 	@touch $@
 
-# Without micromamba, buf and grpcurl must be on the PATH.
+# Without micromamba, buf, grpcurl and docker-compose must be on the PATH.
 $(CHECKERS): | $(VENV)/.product
 	@if command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3; fi
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3 \
+			docker-compose=5.5.1; fi
+
+# Without micromamba, python3.11 and python3.13 must be on the PATH.
+$(PYTHONS)/%: | $(VENV)/.product
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge python=$*; fi
 
 # Without micromamba, minio must be on the PATH.
 $(MINIO): | $(VENV)/.product

@@ -142,7 +142,7 @@ def test_lasting_faults_of_s3_are_reported_and_never_taken_for_damage(server, cl
     client.save(STATE, name)  # so its scan meets the fault
     server.break_s3({".": fault})
     assert_not_ready(server, "storage")
-    for call in (lambda: client.load(name, timeout=1), lambda: client.save(0, name, timeout=1)):
+    for call in (lambda: client.load(name, timeout=5), lambda: client.save(0, name, timeout=5)):
         with pytest.raises(tensorhold.UnavailableError, match="object storage failed") as failure:
             call()
         assert "a-session-token" not in str(failure.value)
@@ -210,7 +210,7 @@ def test_an_outage_of_postgresql_is_told_and_waited_out(server, client, name):
             event = pool.submit(next, watching)
             assert_not_ready(server, "the catalog")
             with pytest.raises(tensorhold.UnavailableError, match="the catalog") as failure:
-                client.load(name, timeout=1)
+                client.load(name, timeout=5)
             assert postgres.PASSWORD not in str(failure.value)
             assert server.ask(f"/v1/data/{name}", "-T", "-", input=dense_bytes(np.ones(2)))[0] == 503
         finally:

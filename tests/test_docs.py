@@ -14,7 +14,10 @@ from tests.servers import COMMAND, Server
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WITH_SNIPPETS = [it for it in PAGES if re.search("```(python|sh)", it.read_text()) and it.name != "gpu.md"]
+NEED_MORE = ("gpu.md", "containers.md")  # a GPU; an engine and sudo
+WITH_SNIPPETS = [
+    it for it in PAGES if re.search("```(python|sh)", it.read_text()) and it.name not in NEED_MORE
+]
 TORCH = """
 import os, torch, tensorhold
 model = torch.nn.ModuleDict({"h": torch.nn.Sequential(torch.nn.Linear(4, 2))})
@@ -53,6 +56,11 @@ TOKEN = os.environ["TOKEN"]
 """,
     "http.md": DENSE + WEIGHTS,
     "cli.md": DENSE + WEIGHTS,
+    "inspecting.md": """
+import numpy, tensorhold
+for name, step in (("run7", 3000), ("run7", 4000), ("llama/base", 1), ("llama/tuned", 2)):
+    tensorhold.save({"model": {"wte.weight": numpy.arange(6.0) * step}}, f"th://{name}", step=step)
+""",
 }
 # Blocks that install, serve, reach other hosts or never end have tests of their own.
 NOT_RUN = re.compile(

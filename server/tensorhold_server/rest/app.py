@@ -15,6 +15,7 @@ from tensorhold_server.rest.calls import call_route
 from tensorhold_server.rest.data import data_routes
 from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.gate import Gate, problem
+from tensorhold_server.rest.inspection import inspection_routes
 from tensorhold_server.rest.listings import listing_routes
 from tensorhold_server.rest.monitoring import monitoring_routes
 from tensorhold_server.rest.placement import placement_routes
@@ -34,6 +35,7 @@ def create_app(access: Access, readiness: Readiness, workers: Workers) -> FastAP
     app.router.routes.insert(0, call_route(workers))
     app.include_router(data_routes(workers))
     app.include_router(listing_routes(workers))
+    app.include_router(inspection_routes(workers))
     app.include_router(retention_routes(workers))
     app.include_router(placement_routes(workers))
     app.include_router(event_routes(workers))
