@@ -22,6 +22,7 @@ from tensorhold.transports.endpoints import target_of
 from tensorhold_server.grpc.port import GrpcPort
 from tensorhold_server.handling.access import Access
 from tensorhold_server.handling.workers import Workers
+from tensorhold_server.invitation import invite
 from tensorhold_server.rest.app import create_app
 from tensorhold_server.rest.protocol import LendingProtocol
 from tensorhold_server.settings import Settings
@@ -136,11 +137,12 @@ async def _serve_ports(settings: Settings, store: Store) -> None:
         await grpc_port.start()
         log.info(
             "serving",
-            url=f"http://{target_of(address, port)}",
+            url=(url := f"http://{target_of(address, port)}"),
             grpc_url=f"grpc://{target_of(address, grpc_port.port)}",
             data=settings.storage or str(settings.data),
-            token_in="TENSORHOLD_ADMIN_TOKEN" if given else str(token_file),
+            token_in=(token_in := "TENSORHOLD_ADMIN_TOKEN" if given else str(token_file)),
         )
+        invite(url, token, token_in)
         try:
             await server.serve([listener])
         finally:

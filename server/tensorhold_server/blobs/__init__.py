@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Protocol
 
+import msgspec
+
 from tensorhold.model.streams import ChunkReader, Reader, scratch
 
 PACKS, MANIFESTS, COMMITS, TOMBSTONES, TERMS = FOLDERS = (
@@ -21,6 +23,13 @@ IDENTITY = "identity"
 def ids_among(names: Iterable[str]) -> set[str]:
     """File managers and backup tools leave files of their own."""
     return {name for name in names if len(name) == 32 and name.isalnum()}
+
+
+class Disk(msgspec.Struct, frozen=True):
+    stored: int
+    """The bytes of the packs and manifests."""
+    free: int
+    total: int
 
 
 class Blob(Protocol):
@@ -75,6 +84,10 @@ class Blobs(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def disk(self) -> Disk | None:
+        """None unless the blobs are on one."""
+        return None
 
     def write_bytes(self, key: str, data: bytes, *, essential: bool = False) -> None:
         self.write(key, len(data), ChunkReader([data]), essential=essential)

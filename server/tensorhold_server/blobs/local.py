@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,7 +22,7 @@ from tensorhold.model.errors import (
 from tensorhold.model.limits import MIB, SMALL_BYTES
 from tensorhold.model.streams import Reader, fill, scratch
 from tensorhold.model.versions import fresh_id
-from tensorhold_server.blobs import FOLDERS, Blob, Blobs, ids_among
+from tensorhold_server.blobs import FOLDERS, MANIFESTS, PACKS, Blob, Blobs, Disk, ids_among
 from tensorhold_server.blobs.aligned import ALIGNMENT, BufferPool, aligned
 
 _UNFINISHED = "unfinished"
@@ -201,6 +202,17 @@ class LocalBlobs(Blobs):
     def ids(self, folder: str) -> set[str]:
         with disk_errors():
             return ids_among(os.listdir(self._root / folder))
+
+    def disk(self) -> Disk:
+        stored = 0
+        with disk_errors():
+            for folder in (PACKS, MANIFESTS):
+                with os.scandir(self._root / folder) as files:
+                    for file in files:
+                        with contextlib.suppress(FileNotFoundError):  # it has just been collected
+                            stored += file.stat().st_size
+            usage = shutil.disk_usage(self._root)
+        return Disk(stored, usage.free, usage.total)
 
     def probe(self) -> None:
         with disk_errors():

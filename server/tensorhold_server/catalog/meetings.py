@@ -55,6 +55,10 @@ def open_on(db: Connection, name: str) -> list[Meeting]:
     return [Meeting(*row) for row in db.execute(_OPEN, {"name": name})]
 
 
+def in_stages(db: Connection, *stages: Stage) -> list[Meeting]:
+    return [Meeting(*row) for row in db.execute(_MEETINGS.where(_m.stage.in_(stages)))]
+
+
 def add(db: Connection, meeting: Meeting) -> None:
     db.execute(meetings.insert(), meeting._asdict())
 

@@ -29,6 +29,12 @@ def draft_of(db: Connection, upload: Upload) -> Draft:
     return draft
 
 
+def drafts(db: Connection) -> dict[str, Draft]:
+    """Those of all open uploads, by the upload's id."""
+    rows = db.execute(select(uploads.c.id, uploads.c.draft))
+    return {upload_id: msgspec.msgpack.decode(draft, type=Draft) for upload_id, draft in rows}
+
+
 def remove(db: Connection, upload_id: str) -> bool:
     return bool(db.execute(_REMOVE, {"id": upload_id}).rowcount)
 

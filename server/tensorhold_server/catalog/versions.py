@@ -196,10 +196,12 @@ def starts_with(name: ColumnElement[str], prefix: str) -> ColumnElement[bool]:
     return and_(name >= prefix, name < f"{prefix}\U0010ffff")
 
 
-def name_page(db: Connection, prefix: str, after: str, limit: int) -> Sequence[str]:
+def name_page(db: Connection, prefix: str, after: str, limit: int, contains: str = "") -> Sequence[str]:
     name = names.c.name
     in_use = exists().where(_v.name == name, _v.state == VersionState.LIVE)
     query = select(name).where(name > after, starts_with(name, prefix), in_use)
+    if contains:
+        query = query.where(name.icontains(contains, autoescape=True))
     return db.scalars(query.order_by(name).limit(limit)).all()
 
 

@@ -16,6 +16,8 @@ from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.gate import Gate, problem
 from tensorhold_server.rest.inspection import inspection_routes
 from tensorhold_server.rest.listings import as_json, listing_routes
+from tensorhold_server.rest.overview import overview_routes
+from tensorhold_server.rest.page import add_page
 from tensorhold_server.rest.placement import placement_routes
 from tensorhold_server.rest.readiness import readiness_routes
 from tensorhold_server.rest.retention import retention_routes
@@ -26,7 +28,7 @@ def create_app(access: Access, workers: Workers) -> FastAPI:
         title="Tensorhold",
         version=version("tensorhold"),
         redirect_slashes=False,
-        # These pages load scripts from the internet.
+        # FastAPI's own pages load scripts from the internet.
         docs_url=None,
         redoc_url=None,
     )
@@ -38,6 +40,8 @@ def create_app(access: Access, workers: Workers) -> FastAPI:
     app.include_router(placement_routes(workers))
     app.include_router(event_routes(workers))
     app.include_router(readiness_routes(access, workers))
+    app.include_router(overview_routes(workers))
+    add_page(app)
     app.add_middleware(Gate, access=access)
 
     @app.get("/healthz")

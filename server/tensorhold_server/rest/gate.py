@@ -14,10 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tensorhold.model.errors import DeniedError, InvalidDataError
 from tensorhold.transports.wire import PROBLEM_MEDIA_TYPE, Problem
 from tensorhold_server.handling.access import Access, reported
+from tensorhold_server.rest import page
 from tensorhold_server.rest.protocol import Link
 from tensorhold_server.store import Store
 
-_PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json")
+_PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json", *page.FILES)
 _STORE = "tensorhold.store"
 
 

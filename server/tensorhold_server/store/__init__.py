@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.collection import collecting
 from tensorhold_server.store.folder import locked, open_parts
-from tensorhold_server.store.inspection import Inspection
+from tensorhold_server.store.browsing import Browsing
+from tensorhold_server.store.overview import Overview
 from tensorhold_server.store.listings import Listings
 from tensorhold_server.store.meetings import RankMeetings
 from tensorhold_server.store.parts import Parts
@@ -18,7 +19,7 @@ from tensorhold_server.store.scanning import scanner
 from tensorhold_server.store.watching import Watching
 
 
-class Store(RankMeetings, Inspection, Listings, Placing, Retention, Watching):
+class Store(RankMeetings, Browsing, Listings, Overview, Placing, Retention, Watching):
     """Any number of threads may call it."""
 
 

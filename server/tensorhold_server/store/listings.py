@@ -37,14 +37,14 @@ def lost(version: Version) -> NotFoundError:
     )
 
 
-def _check_page(limit: int, after: int = 0) -> None:
+def check_page(limit: int, after: int = 0) -> None:
     if not (0 < limit <= MAX_PAGE and 0 <= after <= MAX_INTEGER):
         raise InvalidDataError(f"a page has from 1 to {MAX_PAGE:,} entries, and starts after 0 or a version")
 
 
 class Listings(Part):
     def names(self, prefix: str, after: str, limit: int) -> NamePage:
-        _check_page(limit)
+        check_page(limit)
         self.parts.require_agreement()
         with self.parts.catalog.reading() as db:
             found = list(versions.name_page(db, prefix, after, limit + 1))
@@ -52,7 +52,7 @@ class Listings(Part):
         return NamePage(found[:limit], found[limit - 1] if len(found) > limit else None, keeps)
 
     def versions(self, name: str, after: int, limit: int) -> VersionPage:
-        _check_page(limit, after)
+        check_page(limit, after)
         self.parts.require_agreement()
         ref = Ref(name)
         with self.parts.catalog.reading() as db:

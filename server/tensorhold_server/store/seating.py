@@ -11,6 +11,8 @@ from tensorhold_server.catalog.meetings import Meeting, SeatRow
 
 _encode = msgspec.msgpack.encode
 _RANKS_SHOWN = 20
+LOAD = "a load"
+"""How the key of a load's meeting starts."""
 _SUPERSEDED = _encode(Failure(ConflictError.code, "a newer process has taken this rank's place"))
 
 
@@ -26,7 +28,7 @@ def _purpose(seat: Seat) -> tuple[str, str]:
             for field, value in msgspec.structs.asdict(seat.ref).items()
             if value not in (None, "") and value is not False
         }
-        name, what = chosen.pop("name"), f"a load{f' with {chosen}' * bool(chosen)}"
+        name, what = chosen.pop("name"), f"{LOAD}{f' with {chosen}' * bool(chosen)}"
     return (
         name,
         f"{what} by {seat.world.size} ranks{f' of run {seat.world.launch!r}' * bool(seat.world.launch)}",
@@ -80,23 +82,28 @@ def end(db: Connection, meeting: Meeting, stage: Stage, outcome: bytes) -> Meeti
     return meetings.update(db, meeting, stage=stage, outcome=outcome, changed=clock.now())
 
 
-def overdue(db: Connection, meeting: Meeting) -> Failure:
-    """Who the meeting is waiting for, and where they may be instead."""
+def awaited(db: Connection, meeting: Meeting) -> tuple[bool, list[int]]:
+    """Whether all ranks have arrived, and those that have yet to arrive, or else to finish."""
     rows = meetings.all_seats(db, meeting.id)
     absent = sorted(set(range(meeting.world_size)) - {row.rank for row in rows})
-    late = absent or [row.rank for row in rows if row.stage != Stage.DELIVERED]
+    return not absent, absent or [row.rank for row in rows if row.stage != Stage.DELIVERED]
+
+
+def overdue(db: Connection, meeting: Meeting) -> Failure:
+    """Who the meeting is waiting for, and where they may be instead."""
+    arrived, late = awaited(db, meeting)
     ranks = ", ".join(map(str, late[:_RANKS_SHOWN])) + f" and {len(late) - _RANKS_SHOWN} more" * (
         len(late) > _RANKS_SHOWN
     )
     who = (
-        f"rank{'s' * (len(late) > 1)} {ranks} to {'arrive' if absent else 'finish'}" if late else "the server"
+        f"rank{'s' * (len(late) > 1)} {ranks} to {'finish' if arrived else 'arrive'}" if late else "the server"
     )
     others = [
         f"{other.joined} at {other.key}"
         for other in meetings.open_on(db, meeting.name)
         if other.id != meeting.id
     ]
-    elsewhere = f"; also waiting on this name: {'; '.join(others[:3])}" * bool(absent and others)
+    elsewhere = f"; also waiting on this name: {'; '.join(others[:3])}" * bool(others and not arrived)
     return Failure(
         DeadlineError.code, f"timed out waiting for {who} in {meeting.key} on {meeting.name!r}{elsewhere}"
     )

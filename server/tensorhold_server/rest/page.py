@@ -1,0 +1,70 @@
+"""The files of the web page and of /docs. They hold no data, so they need no token."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+
+_WEB = Path(__file__).parent.with_name("web")
+_SUFFIXES = (".js", ".css", ".svg", ".txt")
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+)
+# With Trusted Types and no policy for them, the browser refuses to turn any string into markup.
+_STRICT = "img-src 'self'; require-trusted-types-for 'script'; trusted-types 'none'"
+_FOR_SWAGGER = "img-src 'self' data:"
+
+
+def _swagger_files() -> dict[str, Path]:
+    if not ((package := find_spec("fastapi_offline")) and package.origin):
+        raise ModuleNotFoundError(name="fastapi_offline")
+    folder = Path(package.origin).with_name("static")
+    return {f"/assets/vendor/{name}": folder / name for name in ("swagger-ui-bundle.js", "swagger-ui.css")}
+
+
+FILES = {
+    "/": _WEB / "index.html",
+    "/docs": _WEB / "docs.html",
+    **{f"/assets/{path.relative_to(_WEB)}": path for path in _WEB.rglob("*") if path.suffix in _SUFFIXES},
+    **_swagger_files(),
+}
+"""By their paths in a URL. No part of a request ever becomes part of a file's path."""
+
+
+def _describe_token(app: FastAPI) -> None:
+    """The gate checks the token before any route, so FastAPI cannot know of it."""
+    describe = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        document = describe()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return document | {"security": [{"token": []}]}
+
+    app.openapi = openapi  # type: ignore[method-assign]
+
+
+def add_page(app: FastAPI) -> None:
+    sender = StaticFiles()
+
+    def send(request: Request) -> Response:
+        path = request.scope["path"]
+        response = sender.file_response(FILES[path], FILES[path].stat(), request.scope)
+        response.headers.update(
+            {
+                "content-security-policy": _POLICY + (_FOR_SWAGGER if path == "/docs" else _STRICT),
+                "x-content-type-options": "nosniff",
+                "referrer-policy": "no-referrer",
+                "cross-origin-opener-policy": "same-origin",
+                "cache-control": "no-cache",
+            }
+        )
+        return response
+
+    for path in FILES:
+        app.add_route(path, send, include_in_schema=False)
+    _describe_token(app)
