@@ -50,7 +50,7 @@ export const percent = (share) => (isOdd(share) ? number(share) : `${number(shar
 
 export const shape = (lengths) => (lengths.length ? lengths.join(" × ") : "scalar");
 
-export const form = (tensor) => `${tensor.dtype} ${shape(tensor.shape)}`;
+export const form = (tensor) => `${tensor.dtype} [${shape(tensor.shape)}]`;
 
 export function ago(moment) {
   const seconds = (Date.now() - new Date(moment)) / 1000;
@@ -59,5 +59,5 @@ export function ago(moment) {
 }
 
 export function stepAndVersion({ step, version }) {
-  return step === null ? `version ${version}` : `step ${count(step)} (version ${version})`;
+  return step === null ? `version ${version}` : `step\u00a0${count(step)} (version\u00a0${version})`;
 }

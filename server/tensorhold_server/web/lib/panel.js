@@ -36,7 +36,8 @@ export function panel(life, { load, draw, follows, again, discreet }) {
 
   function later(milliseconds) {
     clearTimeout(timer);
-    timer = setTimeout(() => document.hidden || run(), Math.max(milliseconds, restUntil - performance.now()));
+    const wake = () => (document.hidden ? later(LEAST_PAUSE) : run());
+    timer = setTimeout(wake, Math.max(milliseconds, restUntil - performance.now()));
   }
 
   async function run() {

@@ -3,7 +3,7 @@
 import { colour, h } from "../lib/dom.js";
 import { number } from "../lib/format.js";
 
-const LOG_RATIO = 1000;
+const LOG_RATIO = 100;
 const DRAG_PIXELS = 4;
 const FONT = "11px system-ui, sans-serif";
 
@@ -30,7 +30,7 @@ customElements.define("plot-box", PlotBox);
 /** How values are put on an axis. uPlot has no ticks for the extremes of a float, so they are scaled. */
 export function linear(values) {
   const peak = values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
-  const unit = peak > 1e-300 ? 10 ** Math.floor(Math.log10(peak)) : 1;
+  const unit = 10 ** Math.floor(Math.log10(peak)) || peak || 1;
   return { forth: (value) => value / unit, back: (value) => value * unit };
 }
 

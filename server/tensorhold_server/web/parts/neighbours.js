@@ -9,8 +9,9 @@ export function button(text, parameters) {
 
 /** They keep the view, and so the tensor that it shows. */
 export function neighbours(at, { older, newer }) {
-  return [
+  return h(
+    "div.tools",
     button("‹ Older", older && { ...at, version: older }),
     button("Newer ›", newer && { ...at, version: newer }),
-  ];
+  );
 }

@@ -43,14 +43,14 @@ function block(language, lines) {
   return h(`div.snippet.${language.toLowerCase()}`, h("div", h("span.muted", language), button), h("pre", code));
 }
 
-/** A card with `show(pythonLines, curlLines)`. */
+/** A card with `show(pythonLines, curlLines, modulesToImport)`. */
 export function snippets() {
   const body = h("div.snippets");
   const element = card("Fetch this", null, body);
   element.hidden = true;
-  element.show = (python, shell) => {
+  element.show = (python, shell, modules = []) => {
     const server = new URL(".", location).href.replace(/\/$/, "");
-    const start = ["import tensorhold", `client = tensorhold.Client(${literal(server)})`];
+    const start = [`import ${[...modules, "tensorhold"].join(", ")}`, `client = tensorhold.Client(${literal(server)})`];
     const lines = [...start, ...python, ...shell].join("\n");
     // A redraw would drop the selection of someone who is copying.
     if (element.lines !== lines) fill(body, block("Python", [...start, ...python]), block("curl", shell));

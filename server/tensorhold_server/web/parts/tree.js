@@ -7,7 +7,7 @@ import { panel } from "../lib/panel.js";
 import { badge, followRow, pager, toTensor } from "./widgets.js";
 
 const PAGE = 100;
-const OPEN_UP_TO = 4;
+const OPEN_UP_TO = 12;
 const COLUMNS = [
   ["Key", ""],
   ["Type", ".wide"],
@@ -38,7 +38,7 @@ function tensorRow(version, entry, label, depth) {
   return row(depth, entry, cells([[link, flags], entry.dtype, shape(entry.shape), size(entry.nbytes ?? 0), ...figures]));
 }
 
-function containerRow(tree, entry, label, depth, isAlone) {
+function containerRow(tree, entry, label, depth, startsOpen) {
   const below = h("div");
   const button = h("button.bare.twisty", { onclick: () => open(!tree.opened.get(entry.key)) }, h("code", label));
   let life;
@@ -52,7 +52,7 @@ function containerRow(tree, entry, label, depth, isAlone) {
     below.replaceChildren(isOpen ? level({ ...tree, life: signal }, { key: entry.key }, depth + 1) : "");
   }
 
-  open(tree.opened.get(entry.key) ?? (isAlone && entry.tensors > 0));
+  open(tree.opened.get(entry.key) ?? startsOpen);
   const flag = entry.with_nan && badge("bad", `${count(entry.with_nan)} with NaN`);
   const holds = entry.tensors ? counted(entry.tensors, "tensor") : counted(entry.children, "value");
   const content = [[button, flag], "", h("span.muted", holds), entry.nbytes ? size(entry.nbytes) : ""];
@@ -67,8 +67,8 @@ function level(tree, parameters, depth) {
     const isLone = !page.node.children && !parameters.contains;
     const prefix = parameters.key === undefined ? 0 : parameters.key.length + 1;
     const entries = isLone ? [page.node] : page.entries;
-    // The first container of the top is opened, as is any that is all that its parent holds.
-    const first = (entries.length === 1 || (!depth && entries.length <= OPEN_UP_TO)) && entries.find((it) => it.tensors);
+    // The first container of a small top starts open, as does one that is all that its parent holds.
+    const first = entries.length <= (depth ? 1 : OPEN_UP_TO) && entries.find((it) => it.tensors && it.children);
     const rows = entries.map((entry) => {
       const label = keyText(entry.key?.slice(prefix));
       if (entry.dtype) return tensorRow(tree.version, entry, label, depth);

@@ -21,7 +21,7 @@ function what(change) {
   return [
     change.status !== "changed" && badge(TONES[change.status], change.status),
     change.nonfinite > 0 && badge("bad", `${count(change.nonfinite)} NaN or ∞`),
-    h("span.muted", sides.join(" → ")),
+    h(sides.length === 1 && change.new?.dtype ? "span.muted.wide" : "span.muted", sides.join(" → ")),
   ];
 }
 
@@ -39,7 +39,7 @@ function columnsFor(diff) {
   }
   return [
     ["Key", key, ".key"],
-    ["Relative change", relative, ".number"],
+    ["Relative", relative, ".number"],
     ["Largest", (it) => (it.largest === undefined ? "" : number(it.largest)), ".number.wide"],
     ["Differing", (it) => (it.differing === undefined ? "" : count(it.differing)), ".number.wide"],
     ["", what, ".what"],

@@ -37,7 +37,6 @@ function showLines(lines, { name, version }, tensor, slice) {
   const index = slice && new Source(`numpy.s_[${slice.replaceAll(",", ", ")}]`);
   lines.show(
     [
-      ...(slice ? ["import numpy"] : []),
       `values = ${call("load", [name], { version, keys: key, slice: index })}`,
       `stats = ${call("stats", [name], { version, keys: key, bins: BINS })}`,
       `history = ${call("history", [name, key ?? ""])}`,
@@ -47,6 +46,7 @@ function showLines(lines, { name, version }, tensor, slice) {
       curl(url("stats", name, { version, key, bins: BINS })),
       curl(url("history", name, { key })),
     ],
+    slice ? ["numpy"] : [],
   );
 }
 
