@@ -55,7 +55,7 @@ def overview_routes(workers: Workers) -> APIRouter:
 
     @router.get("/storage")
     async def storage(store: Admitted, _: Annotated[queries.Query, Query()]) -> Response:
-        """Give the size of all durable versions, and the use of the disk, in bytes."""
+        """Give the size of all versions, and the use of the disk, in bytes."""
         return answer(store.storage_use)
 
     return router

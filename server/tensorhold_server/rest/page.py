@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
 _WEB = Path(__file__).parent.with_name("web")
@@ -27,13 +27,15 @@ def _swagger_files() -> dict[str, Path]:
     return {f"/assets/vendor/{name}": folder / name for name in ("swagger-ui-bundle.js", "swagger-ui.css")}
 
 
-FILES = {
+_FILES = {
     "/": _WEB / "index.html",
     "/docs": _WEB / "docs.html",
     **{f"/assets/{path.relative_to(_WEB)}": path for path in _WEB.rglob("*") if path.suffix in _SUFFIXES},
     **_swagger_files(),
 }
 """By their paths in a URL. No part of a request ever becomes part of a file's path."""
+_LOGIN = "/login.json"
+PATHS = (*_FILES, _LOGIN)
 
 
 def _describe_token(app: FastAPI) -> None:
@@ -48,12 +50,12 @@ def _describe_token(app: FastAPI) -> None:
     app.openapi = openapi  # type: ignore[method-assign]
 
 
-def add_page(app: FastAPI) -> None:
+def add_page(app: FastAPI, *, is_open: bool) -> None:
     sender = StaticFiles()
 
     def send(request: Request) -> Response:
         path = request.scope["path"]
-        response = sender.file_response(FILES[path], FILES[path].stat(), request.scope)
+        response = sender.file_response(_FILES[path], _FILES[path].stat(), request.scope)
         response.headers.update(
             {
                 "content-security-policy": _POLICY + (_FOR_SWAGGER if path == "/docs" else _STRICT),
@@ -65,6 +67,7 @@ def add_page(app: FastAPI) -> None:
         )
         return response
 
-    for path in FILES:
+    for path in _FILES:
         app.add_route(path, send, include_in_schema=False)
+    app.add_route(_LOGIN, lambda _: JSONResponse({"needed": not is_open}), include_in_schema=False)
     _describe_token(app)

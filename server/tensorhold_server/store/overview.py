@@ -5,11 +5,12 @@ import itertools
 import msgspec
 from sqlalchemy import Connection
 
+from tensorhold.model.access import covers
 from tensorhold.model.errors import InvalidDataError
 from tensorhold.model.meetings import Stage
 from tensorhold.model.versions import Ref, Version
 from tensorhold_server.blobs import Disk
-from tensorhold_server.catalog import holdings, meetings, summaries, uploads, versions
+from tensorhold_server.catalog import census, holdings, meetings, uploads, versions
 from tensorhold_server.catalog.meetings import Meeting
 from tensorhold_server.store import seating
 from tensorhold_server.store.listings import check_page
@@ -52,7 +53,7 @@ class OpenUpload(msgspec.Struct, frozen=True):
 class StorageUse(msgspec.Struct, frozen=True):
     versions: int
     nbytes: int
-    """The sum over the durable versions, which may share bytes."""
+    """The sum over the versions, which may share bytes."""
     disk: Disk | None
     """None for a bucket."""
 
@@ -68,27 +69,31 @@ def _ranks(db: Connection, meeting: Meeting) -> Ranks:
 
 
 class Overview(Part):
-    def summaries(self, prefix: str, contains: str, after: str, limit: int) -> SummaryPage:
+    def summaries(self, prefix: str, contains: str, after: str, limit: int, within: str = "") -> SummaryPage:
         check_page(limit)
         if not f"{prefix}{contains}{after}".isprintable():
             raise InvalidDataError("the search has a character that no name has")
         self.parts.require_agreement()
         with self.parts.catalog.reading(at_one_moment=True) as db:
-            names = versions.name_page(db, prefix, after, limit + 1, contains)
+            names = versions.name_page(db, prefix, after, limit + 1, within, contains)
             found = [
-                Summary(name, *summaries.of_name(db, name), self.parts.version(latest))
+                Summary(name, *census.of_name(db, name), self.parts.version(latest))
                 for name in names[:limit]
                 if (latest := versions.find(db, Ref(name)))
             ]
         return SummaryPage(found, names[limit - 1] if len(names) > limit else None)
 
-    def open_uploads(self, prefix: str) -> list[OpenUpload]:
+    def open_uploads(self, prefix: str, within: str = "") -> list[OpenUpload]:
         """The saves under way to names with this prefix. One that died stays until it expires."""
+
+        def wanted(name: str) -> bool:
+            return name.startswith(prefix) and covers(within, name)
+
         with self.parts.catalog.reading(at_one_moment=True) as db:
-            drafts = {key: it for key, it in uploads.drafts(db).items() if it.name.startswith(prefix)}
+            drafts = {key: it for key, it in uploads.drafts(db).items() if wanted(it.name)}
             found = []
             for meeting in meetings.in_stages(db, Stage.GATHERING, Stage.WORKING):
-                if meeting.name.startswith(prefix) and not meeting.key.startswith(seating.LOAD):
+                if wanted(meeting.name) and not seating.is_for_loading(meeting):
                     draft = drafts.pop(meeting.subject or "", None)
                     nbytes, packs = draft.nbytes if draft else None, holdings.count(db, meeting.subject or "")
                     found.append(OpenUpload(meeting.name, meeting.key, nbytes, packs, _ranks(db, meeting)))
@@ -99,5 +104,5 @@ class Overview(Part):
 
     def storage_use(self) -> StorageUse:
         with self.parts.catalog.reading() as db:
-            count, nbytes = summaries.of_durable(db)
-        return StorageUse(count, nbytes, self.parts.blobs.disk())
+            found = census.take(db, "")
+        return StorageUse(sum(found.versions.values()), found.nbytes, self.parts.blobs.disk())

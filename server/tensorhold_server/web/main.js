@@ -2,7 +2,7 @@
 
 import * as address from "./lib/address.js";
 import { follow } from "./lib/live.js";
-import { findToken, logIn, logOut, onTokenChange, token } from "./lib/session.js";
+import { findToken, isNeeded, logIn, logOut, onTokenChange, token } from "./lib/session.js";
 import { keepTimesFresh } from "./parts/widgets.js";
 import { diffView } from "./views/diff.js";
 import { loginView } from "./views/login.js";
@@ -53,6 +53,7 @@ addEventListener("hashchange", () => {
 // A canvas does not follow the style sheet by itself.
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
 byId("log-out").addEventListener("click", () => logOut());
+byId("log-out").hidden = !isNeeded;
 keepTimesFresh();
 show();
 follow(showConnection);

@@ -5,8 +5,10 @@ const ASK_MILLISECONDS = 150;
 const tabs = new BroadcastChannel(KEY);
 const changes = new EventTarget();
 let refusal = "";
+export let isNeeded = true;
 
-export const token = () => sessionStorage.getItem(KEY);
+/** A server that needs none takes any. */
+export const token = () => (isNeeded ? sessionStorage.getItem(KEY) : "none");
 
 /** Why the server turned the last token away, if it did. */
 export const lastRefusal = () => refusal;
@@ -40,16 +42,18 @@ export function logOut() {
 export async function findToken() {
   if (!token() && !location.hash.includes("token=")) {
     tabs.postMessage({ ask: true });
-    await new Promise((done) => {
+    const asked = new Promise((done) => {
       onTokenChange(done);
       setTimeout(done, ASK_MILLISECONDS);
     });
+    isNeeded = (await (await fetch("login.json")).json()).needed;
+    await asked;
   }
   return token();
 }
 
 tabs.onmessage = ({ data }) => {
-  if (data.ask && token()) tabs.postMessage({ token: token() });
+  if (data.ask && isNeeded && token()) tabs.postMessage({ token: token() });
   if (data.token && !token()) logIn(data.token);
   if (data.leave) refuse("");
 };

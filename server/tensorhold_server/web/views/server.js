@@ -15,7 +15,7 @@ function gauge(title, amount, meter, note) {
 }
 
 function storage({ versions, nbytes, disk }) {
-  const held = `${counted(versions, "durable version")} of ${size(nbytes)} in all`;
+  const held = `${counted(versions, "version")} of ${size(nbytes)} in all`;
   if (!disk) return gauge("Bucket", size(nbytes), null, `${held}. Bytes that they share are stored once.`);
   const { stored, free, total } = disk;
   const meter = bar(["accent", stored / total], ["idle", (total - free - stored) / total]);
