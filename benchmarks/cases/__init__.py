@@ -20,6 +20,7 @@ from benchmarks.cases import (
     startup,
     streaming,
     unchanged,
+    web,
 )
 from benchmarks.report import Outcome
 
@@ -44,8 +45,9 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "memory": memory.run,
     "memory-15gb": memory.run_huge,
     "startup": startup.run,
+    "web": web.run,
 }
-DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu")]
+DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu", "web")]
 CASES_ON_LARGE = {
     "large",
     "unchanged",

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
-from tensorhold.model.inspection import as_plain
+from tensorhold.formats.json_arrays import spelled
 from tensorhold_server.handling import queries
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest.exchange import Threaded
@@ -46,7 +46,7 @@ def overview_routes(workers: Workers) -> APIRouter:
     @router.get("/tree/{name:path}")
     async def tree(store: Admitted, name: str, query: Annotated[TreeQuery, Query()]) -> Response:
         """Describe one node of a version's tree, and list what it holds."""
-        return answer(lambda: as_plain(store.tree(query.ref(name), query.ask())))
+        return answer(lambda: spelled(store.tree(query.ref(name), query.ask())))
 
     @router.get("/uploads")
     async def uploads(store: Admitted, query: Annotated[UploadsQuery, Query()]) -> Response:

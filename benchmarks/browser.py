@@ -1,9 +1,10 @@
-"""Headless Chromium on the web page, watched for errors and for requests to other hosts."""
+"""Headless Chromium on the web page, watched for errors and for requests to other hosts.
+
+The tests use it too.
+"""
 
 import contextlib
 import shutil
-
-from playwright.sync_api import sync_playwright
 
 _ARGUMENTS = [
     "--disable-background-networking",
@@ -14,6 +15,14 @@ _ARGUMENTS = [
 ]
 _REPORT_VIOLATIONS = """addEventListener("securitypolicyviolation",
     (it) => console.error(`violated ${it.violatedDirective}: ${it.blockedURI} ${it.sample}`))"""
+# Playwright's own waits poll slowly, or need the `eval` that the page's policy forbids.
+_SETTLE = """async () => {
+    const deadline = performance.now() + 120000;
+    do {
+        await new Promise((done) => setTimeout(done, 10));
+        if (performance.now() > deadline) throw new Error("the page is still loading");
+    } while (!document.querySelector("main > *") || document.querySelector("[aria-busy], progress, plot-box:empty"));
+}"""
 
 
 def chromium():
@@ -23,6 +32,8 @@ def chromium():
 @contextlib.contextmanager
 def running_browser():
     """The system's own Chromium. Playwright downloads none."""
+    from playwright.sync_api import sync_playwright  # the other benchmarks run without it
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium(), args=_ARGUMENTS)
 
@@ -55,10 +66,15 @@ class Visit:
         assert refused
         self.faults[:] = [it for it in self.faults if it not in refused]
 
+    def open(self, address):
+        """Go to what follows the `#` in an address."""
+        self.page.evaluate("document.querySelector('main')?.replaceChildren()")
+        self.page.goto(f"{self.url}/#{address}")
+        self.settle()
+
     def settle(self):
         """Wait until every panel has its data, and the charts have been drawn."""
-        self.page.locator("main > *").first.wait_for(state="attached")
-        self.page.locator("main:not(:has([aria-busy], progress, plot-box:empty))").wait_for()
+        self.page.evaluate(_SETTLE)
 
     def close(self):
         self.context.close()
