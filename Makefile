@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 TOOLS := $(CURDIR)/.tools
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_imports $(sort $(shell find protos -name '*.proto'))
-PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --ignore=tests/test_web.py
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 CHECKERS := $(abspath $(VENV))/checkers
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options placement ranks retention stats watch)
 
-.PHONY: demo serve test test-gpu lint protos bench clean
+.PHONY: demo serve test test-web test-gpu lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,10 @@ test: export PATH := $(PATH):$(CHECKERS)/bin
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
+
+# It needs chromium on the PATH.
+test-web: $(VENV)/.needs-test
+	$(BIN)/python -m pytest tests/test_web.py $(ARGS)
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python

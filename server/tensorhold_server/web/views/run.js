@@ -90,7 +90,7 @@ export function runView(at, life) {
     alarm.show(versions);
     fill(charts, timeline(versions, zoom));
     list.show(versions);
-    const healthy = versions.some(isFaulty) || null;
+    const healthy = (isFaulty(versions.at(-1)) && versions.some((it) => it.health === "healthy")) || null;
     lines.show(
       [`versions = ${call("versions", [name])}`, `state = ${call("load", [name], { healthy })}`],
       [curl(url("versions", name, { limit: LISTED_AT_ONCE }))],
