@@ -18,10 +18,11 @@ _REPORT_VIOLATIONS = """addEventListener("securitypolicyviolation",
 # Playwright's own waits poll slowly, or need the `eval` that the page's policy forbids.
 _SETTLE = """async () => {
     const deadline = performance.now() + 120000;
+    const loading = "main:empty, [aria-busy], progress, plot-box:empty";
     do {
         await new Promise((done) => setTimeout(done, 10));
         if (performance.now() > deadline) throw new Error("the page is still loading");
-    } while (!document.querySelector("main > *") || document.querySelector("[aria-busy], progress, plot-box:empty"));
+    } while (document.querySelector(loading));
 }"""
 
 

@@ -145,7 +145,9 @@ def test_a_terminal_gets_a_link_that_logs_in(capsys, monkeypatch):
 
 
 def test_the_wheel_holds_every_file_of_the_page(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
+    )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         held = {name.partition("/web/")[2] for name in wheel.namelist() if "/web/" in name}
     assert held == {str(path.relative_to(WEB)) for path in WEB.rglob("*") if path.is_file()}

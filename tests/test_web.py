@@ -49,7 +49,9 @@ def visit(stranger, server):
 @pytest.fixture(scope="module")
 def diverged(server):
     """NaN comes at step 600 in one tensor, and then spreads to one that is earlier in the tree."""
-    model = {f"h.{at}.{part}.weight": np.full((40, 20), at + 1.0) for at in range(3) for part in ("attn", "mlp")}
+    model = {
+        f"h.{at}.{part}.weight": np.full((40, 20), at + 1.0) for at in range(3) for part in ("attn", "mlp")
+    }
     with server.client() as client:
         for step in range(100, 900, 100):
             model["h.2.mlp.weight"] *= 1.5
@@ -105,6 +107,21 @@ def test_a_click_on_the_timeline_opens_a_version_and_its_diff_has_the_largest_ch
     page.get_by_label("Old version").fill("1")
     page.get_by_role("button", name="Compare").click()
     expect(rows.first).to_contain_text("125%")
+
+
+def test_a_zoom_outlasts_a_commit_and_can_be_undone(visit, client, name):
+    page = visit.page
+    for step in range(10):
+        client.save(1, name, step=step, metrics={"loss": step})
+    visit.open(f"name={name}")
+    plot = page.locator(".u-over").first
+    plot.drag_to(plot, source_position={"x": 50, "y": 50}, target_position={"x": 200, "y": 50})
+    client.save(1, name, step=10)
+    expect(page.get_by_role("link", name="v11")).to_be_visible()
+    zoom_out = page.get_by_role("button", name="Zoom out")
+    expect(zoom_out).to_have_count(2)
+    zoom_out.first.click()
+    expect(zoom_out).to_have_count(0)
 
 
 def test_commits_scans_and_waiting_ranks_show_up_by_themselves(visit, client, name):
@@ -175,8 +192,12 @@ def test_markup_stays_text_and_the_lines_to_copy_run(visit, server, client, name
 
     assert name in found["names"][0]["names"]
     assert len(found["run"][0]["versions"]) == len(json.loads(found["run"][1][0])["versions"]) == 2
-    assert found["version"][0]["state"][key][0] == tensorhold.load(tmp_path / "state.safetensors")[key][0] == 2
-    assert found["diff"][0]["diff"].changes[0].key == json.loads(found["diff"][1][0])["changes"][0]["key"] == key
+    assert (
+        found["version"][0]["state"][key][0] == tensorhold.load(tmp_path / "state.safetensors")[key][0] == 2
+    )
+    assert (
+        found["diff"][0]["diff"].changes[0].key == json.loads(found["diff"][1][0])["changes"][0]["key"] == key
+    )
     scope, (values, stats, history) = found["tensor"]
     assert list(scope["values"]) == [key]
     assert b"nan" in values

@@ -28,7 +28,9 @@ def turn(client: tensorhold.Client, visit: Visit, steps: Iterator[int]) -> Sampl
     """Each has a new version of the many tensors, which the server has not opened for the page yet."""
     rows = np.random.default_rng().random((TENSORS, 64), "f4")
     state = {f"layer.{index}.weight": row for index, row in enumerate(rows)}
-    wide = f"name=wide&version={client.save(state, 'wide', step=next(steps), keep=tensorhold.Keep(2)).version}"
+    wide = (
+        f"name=wide&version={client.save(state, 'wide', step=next(steps), keep=tensorhold.Keep(2)).version}"
+    )
     settle()
     views = {
         "names": "",

@@ -16,4 +16,6 @@ def invite(url: str, token: str | None, token_in: str) -> None:
         link = f"{url}/#token={quote(token, safe='')}" if token else f"{url}/"
         print(f"\nOpen the web page: {link}\n", file=sys.stderr, flush=True)
     else:
-        log.info("open the web page" + " and give it the token" * bool(token), page=f"{url}/", token_in=token_in)
+        log.info(
+            "open the web page" + " and give it the token" * bool(token), page=f"{url}/", token_in=token_in
+        )

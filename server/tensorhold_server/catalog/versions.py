@@ -203,7 +203,9 @@ def lies_within(name: ColumnElement[str], scope: str) -> ColumnElement[bool]:
     return and_(starts_with(name, scope), or_(name == scope, starts_with(name, f"{scope}/")))
 
 
-def name_page(db: Connection, prefix: str, after: str, limit: int, within: str, contains: str = "") -> Sequence[str]:
+def name_page(
+    db: Connection, prefix: str, after: str, limit: int, within: str, contains: str = ""
+) -> Sequence[str]:
     name = names.c.name
     in_use = exists().where(_v.name == name, _v.state == VersionState.LIVE)
     query = select(name).where(name > after, starts_with(name, prefix), lies_within(name, within), in_use)

@@ -15,9 +15,9 @@ from tensorhold_server.rest.calls import call_route
 from tensorhold_server.rest.data import data_routes
 from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.gate import Gate, problem
+from tensorhold_server.rest.inspection import inspection_routes
 from tensorhold_server.rest.listings import listing_routes
 from tensorhold_server.rest.monitoring import monitoring_routes
-from tensorhold_server.rest.inspection import inspection_routes
 from tensorhold_server.rest.overview import overview_routes
 from tensorhold_server.rest.page import add_page
 from tensorhold_server.rest.placement import placement_routes

@@ -25,7 +25,9 @@ class UploadsQuery(queries.Query):
 
 class TreeQuery(queries.VersionQuery, queries.VersionsQuery):
     key: str | None = Field(None, description="The container to list. The default is the top.")
-    contains: str = Field("", description="List instead all leaves whose keys have this text, in either case.")
+    contains: str = Field(
+        "", description="List instead all leaves whose keys have this text, in either case."
+    )
     stats: bool = Field(False, description="Add statistics. Ask again until `measuring` is null.")
 
     def ask(self) -> TreeAsk:

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from tensorhold_server.settings import Settings
+from tensorhold_server.store.browsing import Browsing
 from tensorhold_server.store.collection import collecting
 from tensorhold_server.store.folder import locked, open_parts
-from tensorhold_server.store.browsing import Browsing
-from tensorhold_server.store.overview import Overview
 from tensorhold_server.store.listings import Listings
 from tensorhold_server.store.meetings import RankMeetings
+from tensorhold_server.store.overview import Overview
 from tensorhold_server.store.parts import Parts
 from tensorhold_server.store.placer import keeping_places
 from tensorhold_server.store.placing import Placing

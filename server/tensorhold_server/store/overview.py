@@ -99,7 +99,9 @@ class Overview(Part):
                     found.append(OpenUpload(meeting.name, meeting.key, nbytes, packs, _ranks(db, meeting)))
             for key, draft in drafts.items():
                 what = "a save" if draft.step is None else f"a save of step {draft.step}"
-                found.append(OpenUpload(draft.name, what, draft.nbytes or None, holdings.count(db, key), None))
+                found.append(
+                    OpenUpload(draft.name, what, draft.nbytes or None, holdings.count(db, key), None)
+                )
         return sorted(found, key=lambda it: (it.name, it.what))
 
     def storage_use(self) -> StorageUse:

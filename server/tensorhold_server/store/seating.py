@@ -99,7 +99,9 @@ def overdue(db: Connection, meeting: Meeting) -> Failure:
         len(late) > _RANKS_SHOWN
     )
     who = (
-        f"rank{'s' * (len(late) > 1)} {ranks} to {'finish' if arrived else 'arrive'}" if late else "the server"
+        f"rank{'s' * (len(late) > 1)} {ranks} to {'finish' if arrived else 'arrive'}"
+        if late
+        else "the server"
     )
     others = [
         f"{other.joined} at {other.key}"

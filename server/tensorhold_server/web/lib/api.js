@@ -24,7 +24,8 @@ export function url(route, name, parameters = {}) {
   return new URL(`v1/${route}${name ? `/${escaped(name)}` : ""}${tail && `?${tail}`}`, location).href;
 }
 
-const unreachable = (signal) => (signal.aborted ? signal.reason : new Problem(0, "the server cannot be reached"));
+const unreachable = (signal) =>
+  signal.aborted ? signal.reason : new Problem(0, "the server cannot be reached");
 
 export async function request(target, signal) {
   const sent = token();

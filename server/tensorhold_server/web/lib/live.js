@@ -15,7 +15,7 @@ const tell = (name) => changes.dispatchEvent(new CustomEvent("change", { detail:
 
 async function* frames(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
+  for (let rest = "", chunk; !(chunk = await reader.read()).done;) {
     const whole = (rest + chunk.value).split("\n\n");
     rest = whole.pop();
     yield* whole;

@@ -69,7 +69,8 @@ function axis(scale, more) {
 /** Tint the stretch of each flagged point, from halfway to the point before to halfway to the next. */
 function shade(plot, flags) {
   const { ctx, bbox } = plot;
-  const at = (index) => plot.valToPos(plot.data[0][Math.min(Math.max(index, 0), flags.length - 1)], "x", true);
+  const at = (index) =>
+    plot.valToPos(plot.data[0][Math.min(Math.max(index, 0), flags.length - 1)], "x", true);
   const inside = (x) => Math.min(Math.max(x, bbox.left), bbox.left + bbox.width);
   ctx.beginPath();
   flags.forEach((flagged, index) => {
@@ -116,12 +117,29 @@ export function chart({ title, xs, ys, xScale = plain, yScale = fitting(ys), des
   const margin = bars || xs.length === 1 ? (data[0][1] - data[0][0] || 1) / (bars ? 2 : 1) : 0;
   const whole = [data[0][0] - margin, data[0].at(-1) + margin];
   const look = bars
-    ? { paths: uPlot.paths.bars({ size: [0.86, 60] }), width: 0, fill: colour("accent"), points: { show: false } }
+    ? {
+        paths: uPlot.paths.bars({ size: [0.86, 60] }),
+        width: 0,
+        fill: colour("accent"),
+        points: { show: false },
+      }
     : { width: 1.75, stroke: colour("accent"), points: { size: 5, fill: colour("accent"), space: 9 } };
 
   function range(_, min, max) {
     const isZoomed = min > data[0][0] || max < data[0].at(-1);
     return isZoomed ? [min, max] : whole;
+  }
+
+  // uPlot's own double click would open a version first.
+  const zoomOut = h("button.bare", { hidden: true }, "Zoom out");
+  zoomOut.onclick = () => {
+    const plots = box.closest(".card").querySelectorAll("plot-box");
+    plots.forEach(({ plot }) => plot.setScale("x", { min: whole[0], max: whole[1] }));
+  };
+
+  function noteZoom({ min, max }) {
+    zoomOut.hidden = min <= whole[0] && max >= whole[1];
+    if (group) group.zoom = zoomOut.hidden ? null : { min, max };
   }
 
   box.make = (size) => {
@@ -131,26 +149,25 @@ export function chart({ title, xs, ys, xScale = plain, yScale = fitting(ys), des
       legend: { show: false },
       cursor: { y: false, drag: { dist: DRAG_PIXELS }, ...(group && { sync: { key: "group" } }) },
       scales: { x: { time: false, range }, y: yScale.range ? { range: yScale.range } : {} },
-      axes: [axis(xScale, { size: 26, space: 70 }), axis(yScale, { size: 62, space: 28 })],
+      axes: [axis(xScale, { size: 26, space: 60 }), axis(yScale, { size: 62, space: 28 })],
       series: [{}, look],
       hooks: {
         drawAxes: [(plot) => shade(plot, flags), (plot) => current < 0 || markCurrent(plot, current)],
+        setScale: [(plot, key) => key === "x" && noteZoom(plot.scales.x)],
         setCursor: [(plot) => tell(plot.cursor.idx)],
       },
     };
     const plot = new uPlot(options, data, box);
-    if (group) {
-      if (group.zoom) plot.setScale("x", group.zoom);
-      plot.hooks.setScale = [
-        ({ scales: { x } }, key) => {
-          if (key === "x") group.zoom = x.min > whole[0] || x.max < whole[1] ? { min: x.min, max: x.max } : null;
-        },
-      ];
-    }
+    if (group?.zoom) plot.setScale("x", group.zoom);
     if (pick) pickOnClick(plot, pick);
     return plot;
   };
-  const caption = h("figcaption", h("span", title, yScale.isLog && h("span.muted", " log scale")), readout);
+  const caption = h(
+    "figcaption",
+    h("span", title, yScale.isLog && h("span.muted", " log scale")),
+    readout,
+    zoomOut,
+  );
   return h(`figure.chart${pick ? ".pickable" : ""}`, caption, box);
 }
 

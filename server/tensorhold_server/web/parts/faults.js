@@ -44,7 +44,13 @@ export function firstNan(life) {
       "div",
       h("h2", "First NaN at ", to({ name, version }, stepAndVersion(first))),
       culprit(life, first),
-      good && h("p.muted", "The last healthy one before it is ", to({ name, version: good.version }, stepAndVersion(good)), "."),
+      good &&
+        h(
+          "p.muted",
+          "The last healthy one before it is ",
+          to({ name, version: good.version }, stepAndVersion(good)),
+          ".",
+        ),
       unscanned > 0 && h("p.muted", `${counted(unscanned, "earlier version")} not yet scanned.`),
     );
     const diff = good && button("What changed", { view: "diff", name, version, old_version: good.version });
@@ -66,7 +72,8 @@ export function tensorsWithNan(life, version) {
     body.reload();
   }
   const body = panel(life, {
-    load: (task) => work("stats", version.name, { version: version.version, nan: true, after, limit: PAGE }, task),
+    load: (task) =>
+      work("stats", version.name, { version: version.version, nan: true, after, limit: PAGE }, task),
     draw: ({ tensors, total }) => [table(columns, tensors), pager(after, PAGE, total, turnTo)],
   });
   return card("Tensors with NaN", null, body);

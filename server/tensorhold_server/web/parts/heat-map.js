@@ -11,19 +11,27 @@ const LAYERS = {
 /** The colours end at this quantile, or a few outliers would leave all other cells blank. */
 const QUANTILE = 0.995;
 
-const rgb = (name) => colour(name).match(/\w\w/g).map((pair) => parseInt(pair, 16));
+const rgb = (name) =>
+  colour(name)
+    .match(/\w\w/g)
+    .map((pair) => parseInt(pair, 16));
 
 function paint(canvas, map, layer) {
   const cells = map.mean.flatMap((line, row) => line.map((_, column) => [row, column]));
   const values = cells.map((cell) => Number(LAYERS[layer](map, ...cell) ?? 0));
   const sizes = Float64Array.from(values, Math.abs).filter(Number.isFinite).sort();
   const end = sizes[Math.floor(QUANTILE * sizes.length)] || sizes.at(-1) || 0;
-  const [zero, low, high, nan, infinite] = ["heat-zero", "heat-low", "heat-high", "heat-nan", "text"].map(rgb);
+  const [zero, low, high, nan, infinite] = ["heat-zero", "heat-low", "heat-high", "heat-nan", "text"].map(
+    rgb,
+  );
   const image = new ImageData(canvas.width, canvas.height);
   cells.forEach(([row, column], at) => {
     const share = Math.min(Math.abs(values[at]) / end || 0, 1);
     const mixed = zero.map((part, channel) => part + share * ((values[at] < 0 ? low : high)[channel] - part));
-    image.data.set([...(map.nans[row][column] ? nan : map.infinities[row][column] ? infinite : mixed), 255], 4 * at);
+    image.data.set(
+      [...(map.nans[row][column] ? nan : map.infinities[row][column] ? infinite : mixed), 255],
+      4 * at,
+    );
   });
   canvas.getContext("2d").putImageData(image, 0, 0);
   return end;

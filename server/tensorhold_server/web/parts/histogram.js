@@ -25,8 +25,10 @@ export function histogram() {
   function show({ edges, counts }) {
     shown = { edges, counts };
     const xs = counts.map((_, bin) => edges[bin] / 2 + edges[bin + 1] / 2);
-    const describe = (bin) => `${counted(counts[bin], "element")} from ${number(edges[bin])} to ${number(edges[bin + 1])}`;
-    const bars = () => chart({ xs, ys: counts, xScale: linear(edges), yScale: SCALES[scale], describe, bars: true });
+    const describe = (bin) =>
+      `${counted(counts[bin], "element")} from ${number(edges[bin])} to ${number(edges[bin + 1])}`;
+    const bars = () =>
+      chart({ xs, ys: counts, xScale: linear(edges), yScale: SCALES[scale], describe, bars: true });
     fill(element, counts.length ? bars() : h("p.note", "It has no finite element."));
     return element;
   }

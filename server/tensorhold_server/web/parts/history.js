@@ -23,7 +23,9 @@ export function history(life, { name, version }, key) {
     const open = (point) => ({ name, version: point.version, key });
     function describe(index) {
       const { stats } = points[index];
-      const found = stats ? number(stats[figure]) + (stats.nans ? `, ${count(stats.nans)} NaN` : "") : "absent";
+      const found = stats
+        ? number(stats[figure]) + (stats.nans ? `, ${count(stats.nans)} NaN` : "")
+        : "absent";
       return `${found} at ${stepAndVersion(points[index])}`;
     }
     function showAll() {
@@ -37,8 +39,15 @@ export function history(life, { name, version }, key) {
       h(
         "p.hint",
         isWhole ? `By ${by}. ` : `By ${by}, still reading. `,
-        first && [isSampled ? "It has NaN by " : "Its first NaN is at ", to(open(first), stepAndVersion(first)), ". "],
-        isSampled && [`${sample} versions, evenly spread. `, h("button.bare", { onclick: showAll }, "Show all")],
+        first && [
+          isSampled ? "It has NaN by " : "Its first NaN is at ",
+          to(open(first), stepAndVersion(first)),
+          ". ",
+        ],
+        isSampled && [
+          `${sample} versions, evenly spread. `,
+          h("button.bare", { onclick: showAll }, "Show all"),
+        ],
       ),
     ];
   }
@@ -53,7 +62,7 @@ export function history(life, { name, version }, key) {
     async load({ signal, partial }) {
       const isFirst = !shown?.isWhole || body.ariaBusy;
       let points = [];
-      for (let after = 0; after !== null; ) {
+      for (let after = 0; after !== null;) {
         const page = await get(url("history", name, { key, sample, after, wait: 0 }), signal);
         [points, after] = [points.concat(page.points), page.next];
         if (isFirst && after !== null) partial({ points, isWhole: false });

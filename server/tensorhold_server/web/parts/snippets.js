@@ -35,12 +35,19 @@ function block(language, lines) {
   async function copy({ target }) {
     getSelection().selectAllChildren(code);
     // The clipboard's own API is absent on plain HTTP beyond loopback.
-    const copied = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
+    const copied = await navigator.clipboard?.writeText(code.textContent).then(
+      () => true,
+      () => false,
+    );
     target.textContent = copied || document.execCommand("copy") ? "Copied" : "Selected";
     setTimeout(() => (target.textContent = "Copy"), 1500);
   }
   const button = h("button.bare", { ariaLabel: `Copy the ${language} lines`, onclick: copy }, "Copy");
-  return h(`div.snippet.${language.toLowerCase()}`, h("div", h("span.muted", language), button), h("pre", code));
+  return h(
+    `div.snippet.${language.toLowerCase()}`,
+    h("div", h("span.muted", language), button),
+    h("pre", code),
+  );
 }
 
 /** A card with `show(pythonLines, curlLines, modulesToImport)`. */
@@ -50,7 +57,10 @@ export function snippets() {
   element.hidden = true;
   element.show = (python, shell, modules = []) => {
     const server = new URL(".", location).href.replace(/\/$/, "");
-    const start = [`import ${[...modules, "tensorhold"].join(", ")}`, `client = tensorhold.Client(${literal(server)})`];
+    const start = [
+      `import ${[...modules, "tensorhold"].join(", ")}`,
+      `client = tensorhold.Client(${literal(server)})`,
+    ];
     const lines = [...start, ...python, ...shell].join("\n");
     // A redraw would drop the selection of someone who is copying.
     if (element.lines !== lines) fill(body, block("Python", [...start, ...python]), block("curl", shell));

@@ -7,7 +7,8 @@ import { chart, linear, plotted, timeAxis } from "./chart.js";
 
 const MOST_CHARTS = 11;
 
-export const metricOf = (version, name) => (Object.hasOwn(version.metrics, name) ? version.metrics[name] : undefined);
+export const metricOf = (version, name) =>
+  Object.hasOwn(version.metrics, name) ? version.metrics[name] : undefined;
 
 /** Those of the latest version come first. */
 export function metricNames(versions, most) {
@@ -33,7 +34,11 @@ export function timeline(versions, group) {
   const sizes = versions.map((it) => it.nbytes);
   const sizeScale = { ...linear(sizes), text: size, range: (_, least, most) => [0, most * 1.15 || 1] };
   const charts = metricNames(versions, MOST_CHARTS).map((name) =>
-    one(visible(name), versions.map((it) => plotted(metricOf(it, name))), number),
+    one(
+      visible(name),
+      versions.map((it) => plotted(metricOf(it, name))),
+      number,
+    ),
   );
   return [
     h("div.charts", charts, one("size", sizes, size, { yScale: sizeScale })),

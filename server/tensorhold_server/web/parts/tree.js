@@ -35,12 +35,20 @@ function tensorRow(version, entry, label, depth) {
   ];
   const largest = stats?.min == null ? null : Math.max(-Number(stats.min), Number(stats.max));
   const figures = stats ? [number(stats.norm), number(largest)] : ["…", "…"];
-  return row(depth, entry, cells([[link, flags], entry.dtype, shape(entry.shape), size(entry.nbytes ?? 0), ...figures]));
+  return row(
+    depth,
+    entry,
+    cells([[link, flags], entry.dtype, shape(entry.shape), size(entry.nbytes ?? 0), ...figures]),
+  );
 }
 
 function containerRow(tree, entry, label, depth, startsOpen) {
   const below = h("div");
-  const button = h("button.bare.twisty", { onclick: () => open(!tree.opened.get(entry.key)) }, h("code", label));
+  const button = h(
+    "button.bare.twisty",
+    { onclick: () => open(!tree.opened.get(entry.key)) },
+    h("code", label),
+  );
   let life;
 
   function open(isOpen) {
@@ -68,7 +76,8 @@ function level(tree, parameters, depth) {
     const prefix = parameters.key === undefined ? 0 : parameters.key.length + 1;
     const entries = isLone ? [page.node] : page.entries;
     // The first container of a small top starts open, as does one that is all that its parent holds.
-    const first = entries.length <= (depth ? 1 : OPEN_UP_TO) && entries.find((it) => it.tensors && it.children);
+    const first =
+      entries.length <= (depth ? 1 : OPEN_UP_TO) && entries.find((it) => it.tensors && it.children);
     const rows = entries.map((entry) => {
       const label = keyText(entry.key?.slice(prefix));
       if (entry.dtype) return tensorRow(tree.version, entry, label, depth);
@@ -79,13 +88,19 @@ function level(tree, parameters, depth) {
       after = start;
       element.reload();
     }
-    return [rows.length ? rows : h("p.note", "No key has this text."), pager(after, PAGE, page.total, turnTo)];
+    return [
+      rows.length ? rows : h("p.note", "No key has this text."),
+      pager(after, PAGE, page.total, turnTo),
+    ];
   }
 
   const element = panel(tree.life, {
     async load({ signal, partial }) {
       for (;;) {
-        const page = await get(url("tree", name, { version, ...parameters, stats: true, after, limit: PAGE }), signal);
+        const page = await get(
+          url("tree", name, { version, ...parameters, stats: true, after, limit: PAGE }),
+          signal,
+        );
         const { node, entries, total } = page;
         if (page.measuring === null) return { node, entries, total };
         partial({ node, entries, total });

@@ -20,16 +20,24 @@ function seats({ world_size, awaited }, missing) {
 
 function standing(ranks) {
   const missing = ranks.awaited.reduce((sum, [first, last]) => sum + last - first + 1, 0);
-  const runs = ranks.awaited.slice(0, MOST_RUNS).map(([first, last]) => (first < last ? `${first}–${last}` : first));
+  const runs = ranks.awaited
+    .slice(0, MOST_RUNS)
+    .map(([first, last]) => (first < last ? `${first}–${last}` : first));
   const who = `rank${missing > 1 ? "s" : ""} ${runs.join(", ")}${ranks.awaited.length > MOST_RUNS ? " and more" : ""}`;
-  const state = missing ? `Waiting for ${who} to ${ranks.arrived ? "finish" : "arrive"}` : "Waiting for the server";
+  const state = missing
+    ? `Waiting for ${who} to ${ranks.arrived ? "finish" : "arrive"}`
+    : "Waiting for the server";
   const done = `${count(ranks.world_size - missing)} of ${count(ranks.world_size)} ${ranks.arrived ? "done" : "here"}`;
   const since = time(new Date(ranks.since * 1000).toISOString());
   return [seats(ranks, missing), h("p", h("strong", state), h("span.muted", ` · ${done} · began `, since))];
 }
 
 function upload({ name, what, nbytes, packs, ranks }) {
-  const details = [visible(what), nbytes && `about ${size(nbytes)}`, packs && `${counted(packs, "pack")} so far`];
+  const details = [
+    visible(what),
+    nbytes && `about ${size(nbytes)}`,
+    packs && `${counted(packs, "pack")} so far`,
+  ];
   return h(
     "li",
     h("p", h("code", visible(name)), h("span.muted", ` · ${details.filter(Boolean).join(" · ")}`)),
@@ -47,7 +55,8 @@ export function uploadsPanel(life, { name, always } = {}) {
     draw(uploads) {
       if (!uploads.length) return always && card("Uploads in progress", null, h("p.note", "None just now."));
       const list = h("ul.uploads", uploads.slice(0, MOST_UPLOADS).map(upload));
-      const more = uploads.length > MOST_UPLOADS && h("p.hint", `And ${count(uploads.length - MOST_UPLOADS)} more.`);
+      const more =
+        uploads.length > MOST_UPLOADS && h("p.hint", `And ${count(uploads.length - MOST_UPLOADS)} more.`);
       return card("Uploads in progress", null, list, more);
     },
     follows: name ?? true,

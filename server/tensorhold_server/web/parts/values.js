@@ -12,7 +12,9 @@ const [ROWS, COLUMNS] = [10, 8];
 function extents(shape) {
   const axes = shape.map((_, axis) => axis);
   const [across, down] = axes.filter((axis) => shape[axis] > 1).reverse();
-  return axes.map((axis) => (axis === down ? ROWS : axis !== across ? 1 : down === undefined ? ROWS * COLUMNS : COLUMNS));
+  return axes.map((axis) =>
+    axis === down ? ROWS : axis !== across ? 1 : down === undefined ? ROWS * COLUMNS : COLUMNS,
+  );
 }
 
 function spansFrom(corner, shape) {
@@ -29,7 +31,11 @@ function unravel(index, shape) {
 
 function cell(value) {
   const parts = [value].flat();
-  const text = parts.map((part) => number(part, 5)).join(" + ").replace("+ -", "− ") + (parts.length > 1 ? "j" : "");
+  const text =
+    parts
+      .map((part) => number(part, 5))
+      .join(" + ")
+      .replace("+ -", "− ") + (parts.length > 1 ? "j" : "");
   return h(parts.some(isOdd) ? "td.odd" : "td", { title: parts.join(", ") }, text);
 }
 
@@ -64,11 +70,18 @@ export function values(life, { name, version }, tensor, corner, moved) {
   );
 
   async function load({ signal }) {
-    const spans = spansFrom(inputs.map((input) => Math.floor(input.valueAsNumber) || 0), shape);
+    const spans = spansFrom(
+      inputs.map((input) => Math.floor(input.valueAsNumber) || 0),
+      shape,
+    );
     spans.forEach(([start], axis) => (inputs[axis].value = start));
-    const slice = spans.map((span, axis) => (tensor.whole_rows && !axis ? ":" : span.join(":"))).join(",") || null;
+    const slice =
+      spans.map((span, axis) => (tensor.whole_rows && !axis ? ":" : span.join(":"))).join(",") || null;
     const target = (format) => url("data", name, { version, key: tensor.key, slice, format });
-    moved(spans.map(([start]) => start), slice);
+    moved(
+      spans.map(([start]) => start),
+      slice,
+    );
     try {
       const { data } = await get(target("json"), signal);
       if (data !== undefined) return { spans, data: tensor.whole_rows ? data.slice(...spans[0]) : data };
@@ -79,7 +92,10 @@ export function values(life, { name, version }, tensor, corner, moved) {
     return { text: await getText(target("text"), signal) };
   }
 
-  const body = panel(life, { load, draw: (it) => (it.text ? h("pre.printed", it.text) : grid(it.data, it.spans, shape)) });
+  const body = panel(life, {
+    load,
+    draw: (it) => (it.text ? h("pre.printed", it.text) : grid(it.data, it.spans, shape)),
+  });
   const element = card("Values", inputs.length > 0 && [h("span.muted", "from"), inputs], body);
   element.moveTo = (index) => {
     unravel(index, shape).forEach((start, axis) => (inputs[axis].value = start));

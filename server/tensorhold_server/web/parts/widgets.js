@@ -36,11 +36,19 @@ export function time(moment) {
 }
 
 export function keepTimesFresh() {
-  setInterval(() => document.querySelectorAll("time").forEach((it) => (it.textContent = ago(it.dateTime))), 2e4);
+  setInterval(
+    () => document.querySelectorAll("time").forEach((it) => (it.textContent = ago(it.dateTime))),
+    2e4,
+  );
 }
 
 export function card(title, tools, ...content) {
-  return h("section.card", { ariaLabel: title }, h("div.head", h("h2", title), h("div.tools", tools)), content);
+  return h(
+    "section.card",
+    { ariaLabel: title },
+    h("div.head", h("h2", title), h("div.tools", tools)),
+    content,
+  );
 }
 
 /** The path to the view, which ends in its title. */
@@ -49,7 +57,11 @@ export function heading(trail, title, ...tools) {
   return h("div.heading", h("div", h("nav.trail", crumbs), h("h1", title)), h("div.tools", tools));
 }
 
-export const facts = (pairs) => h("dl.facts", pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 
 /** A column is [title, cell of a row, classes such as ".number.wide"]. A row with a link is all clickable. */
 export function table(columns, rows, rowClass = () => "") {
@@ -77,7 +89,10 @@ export function pager(start, length, total, turnTo) {
     h("button", { ariaLabel, disabled, onclick: () => turnTo(target) }, text);
   return h(
     "div.pager",
-    h("span.muted", `${count(Math.min(start + 1, total))}–${count(Math.min(start + length, total))} of ${count(total)}`),
+    h(
+      "span.muted",
+      `${count(Math.min(start + 1, total))}–${count(Math.min(start + length, total))} of ${count(total)}`,
+    ),
     button("«", "First page", 0, !start),
     button("‹", "Previous page", Math.max(start - length, 0), !start),
     button("›", "Next page", start + length, start >= last),
@@ -91,7 +106,14 @@ export function searchBox(placeholder, value, changed) {
     clearTimeout(timer);
     timer = setTimeout(() => target.isConnected && changed(target.value), TYPING_MILLISECONDS);
   }
-  return h("input", { type: "search", placeholder, ariaLabel: placeholder, value, spellcheck: false, oninput });
+  return h("input", {
+    type: "search",
+    placeholder,
+    ariaLabel: placeholder,
+    value,
+    spellcheck: false,
+    oninput,
+  });
 }
 
 /** One of a few options, given as {value: text}. */

@@ -6,11 +6,29 @@ import { h } from "../lib/dom.js";
 import { count, form, keyText, number, percent, stepAndVersion, visible } from "../lib/format.js";
 import { panel } from "../lib/panel.js";
 import { call, curl, snippets } from "../parts/snippets.js";
-import { badge, bar, card, choice, heading, pager, searchBox, table, to, toTensor } from "../parts/widgets.js";
+import {
+  badge,
+  bar,
+  card,
+  choice,
+  heading,
+  pager,
+  searchBox,
+  table,
+  to,
+  toTensor,
+} from "../parts/widgets.js";
 
 const PAGE = 50;
 const ORDERS = { relative: "Relative", absolute: "Absolute", tree: "Tree" };
-const TONES = { changed: "info", retyped: "warn", reshaped: "warn", added: "good", removed: "bad", unchanged: "idle" };
+const TONES = {
+  changed: "info",
+  retyped: "warn",
+  reshaped: "warn",
+  added: "good",
+  removed: "bad",
+  unchanged: "idle",
+};
 /** A change's bar is logarithmic, from empty at this power of ten to full at 100%. */
 const LEAST_POWER = -5;
 
@@ -49,7 +67,8 @@ function columnsFor(diff) {
 /** A form with `show(diff)`, which fills in the versions that the server chose. */
 function chooser(at) {
   const text = (ariaLabel, value) => h("input", { ariaLabel, value, required: true, spellcheck: false });
-  const whole = (ariaLabel, value = "") => h("input", { type: "number", min: 1, ariaLabel, value, placeholder: "version" });
+  const whole = (ariaLabel, value = "") =>
+    h("input", { type: "number", min: 1, ariaLabel, value, placeholder: "version" });
   const inputs = {
     old: text("Old name", at.old ?? at.name),
     old_version: whole("Old version", at.old_version),
@@ -58,7 +77,9 @@ function chooser(at) {
   };
   function onsubmit(event) {
     event.preventDefault();
-    const given = Object.fromEntries(Object.entries(inputs).map(([name, input]) => [name, input.value || null]));
+    const given = Object.fromEntries(
+      Object.entries(inputs).map(([name, input]) => [name, input.value || null]),
+    );
     go({ view: "diff", ...given, old: given.old === given.name ? null : given.old });
   }
   const side = (title, ...pair) => h("div.side", h("span.muted", title), pair);
@@ -92,7 +113,8 @@ export function diffView(at, life) {
       [`diff = ${call("diff", at.old ? [at.old, name] : [name], options)}`],
       [curl(url("diff", name, { ...asked, ...state }))],
     );
-    const link = (it) => to({ name: it.name, version: it.version }, at.old && `${visible(it.name)} `, stepAndVersion(it));
+    const link = (it) =>
+      to({ name: it.name, version: it.version }, at.old && `${visible(it.name)} `, stepAndVersion(it));
     const counts = Object.entries(diff.counts).filter(([, amount]) => amount);
     return [
       h(
@@ -107,10 +129,24 @@ export function diffView(at, life) {
     ];
   }
 
-  const body = panel(life, { load: (task) => work("diff", name, { ...asked, ...state, limit: PAGE }, task), draw });
+  const body = panel(life, {
+    load: (task) => work("diff", name, { ...asked, ...state, limit: PAGE }, task),
+    draw,
+  });
   const tools = [
     searchBox("Search keys", at.contains ?? "", (text) => change({ contains: text || null })),
     choice(ORDERS, order, (chosen) => change({ order: chosen })),
   ];
-  return [heading([[{}, "Names"], [{ name }, name]], "Diff"), sides, card("Changes", tools, body), lines];
+  return [
+    heading(
+      [
+        [{}, "Names"],
+        [{ name }, name],
+      ],
+      "Diff",
+    ),
+    sides,
+    card("Changes", tools, body),
+    lines,
+  ];
 }

@@ -17,7 +17,7 @@ const LISTED_AT_ONCE = 10_000;
 
 async function allVersions(name, signal) {
   let [versions, keep] = [[], null];
-  for (let after = 0; after !== null; ) {
+  for (let after = 0; after !== null;) {
     const page = await get(url("versions", name, { after, limit: LISTED_AT_ONCE }), signal);
     [versions, keep, after] = [versions.concat(page.versions), page.keep, page.next];
   }
@@ -34,7 +34,8 @@ function rule({ last, every, best }) {
 }
 
 function columnsFor(versions) {
-  const diff = ({ name, version }) => version > versions[0].version && to({ view: "diff", name, version }, "Diff");
+  const diff = ({ name, version }) =>
+    version > versions[0].version && to({ view: "diff", name, version }, "Diff");
   return [
     ["Version", ({ name, version }) => to({ name, version }, h("strong", `v${version}`))],
     ["Step", (it) => count(it.step), ".number"],
@@ -62,7 +63,9 @@ function versionList(at) {
     const page = listed.slice(start, start + PAGE);
     fill(
       body,
-      page.length ? table(columnsFor(all), page, (it) => (isFaulty(it) ? "faulty" : "")) : h("p.note", "None."),
+      page.length
+        ? table(columnsFor(all), page, (it) => (isFaulty(it) ? "faulty" : ""))
+        : h("p.note", "None."),
       pager(start, PAGE, listed.length, (target) => change(only, target)),
     );
   }
@@ -85,7 +88,11 @@ export function runView(at, life) {
 
   function draw({ versions, keep }) {
     const total = size(versions.reduce((sum, it) => sum + it.nbytes, 0));
-    const about = [counted(versions.length, "version"), total, `latest is ${stepAndVersion(versions.at(-1))}`];
+    const about = [
+      counted(versions.length, "version"),
+      total,
+      `latest is ${stepAndVersion(versions.at(-1))}`,
+    ];
     fill(summary, [...about, ...(keep ? [rule(keep)] : [])].join(" · "));
     alarm.show(versions);
     fill(charts, timeline(versions, zoom));

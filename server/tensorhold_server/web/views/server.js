@@ -27,21 +27,34 @@ function storage({ versions, nbytes, disk }) {
 
 function memory({ devices, no_gpu }) {
   const gauges = devices.map(({ name, used, budget, versions }) =>
-    gauge(name, `${size(used)} of ${size(budget)}`, bar(["accent", used / budget]), counted(versions, "version")),
+    gauge(
+      name,
+      `${size(used)} of ${size(budget)}`,
+      bar(["accent", used / budget]),
+      counted(versions, "version"),
+    ),
   );
   return [gauges, no_gpu && h("p.hint", `No GPU: ${no_gpu}`)];
 }
 
 export function serverView(_, life) {
-  const part = (route, draw, again) => panel(life, { load: ({ signal }) => get(url(route), signal), draw, follows: true, again });
+  const part = (route, draw, again) =>
+    panel(life, { load: ({ signal }) => get(url(route), signal), draw, follows: true, again });
   const lines = snippets();
-  lines.show(["devices = client.devices()"], ["storage", "devices", "uploads"].map((route) => curl(url(route))));
+  lines.show(
+    ["devices = client.devices()"],
+    ["storage", "devices", "uploads"].map((route) => curl(url(route))),
+  );
   return [
     heading([], "Server"),
     h(
       "div.columns",
       card("Disk", null, part("storage", storage)),
-      card("Memory", null, part("devices", memory, () => POLL_SECONDS)),
+      card(
+        "Memory",
+        null,
+        part("devices", memory, () => POLL_SECONDS),
+      ),
     ),
     uploadsPanel(life, { always: true }),
     lines,

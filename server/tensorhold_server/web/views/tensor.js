@@ -29,7 +29,11 @@ const FIGURES = [
 
 function byRank(tensors) {
   const columns = [["Rank", (it) => it.rank ?? 0], ...FIGURES.map((figure) => [...figure, ".number"])];
-  return card("Ranks that saved their own", h("span.muted", "All else here is rank 0's"), table(columns, tensors));
+  return card(
+    "Ranks that saved their own",
+    h("span.muted", "All else here is rank 0's"),
+    table(columns, tensors),
+  );
 }
 
 function showLines(lines, { name, version }, tensor, slice) {
@@ -89,7 +93,11 @@ export function tensorView(at, life) {
 
   function draw(page) {
     const { version, node } = page;
-    const trail = [[{}, "Names"], [{ name }, name], [{ name, version: version.version }, stepAndVersion(version)]];
+    const trail = [
+      [{}, "Names"],
+      [{ name }, name],
+      [{ name, version: version.version }, stepAndVersion(version)],
+    ];
     const about = node.dtype && h("span.muted", `${form(node)} · ${size(node.nbytes ?? 0)}`);
     pinned = version.version;
     if (!below.firstChild) {

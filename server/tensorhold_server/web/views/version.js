@@ -56,14 +56,25 @@ export function versionView(at, life) {
     if (!nans && version.health === "nan") below.prepend((nans = tensorsWithNan(life, version)));
     const damage = `It is damaged in ${version.faulty_keys.map(keyText).join(", ") || "its manifest"}.`;
     lines.show(
-      [`state = ${call("load", [name], { version: number })}`, `stats = ${call("stats", [name], { version: number })}`],
+      [
+        `state = ${call("load", [name], { version: number })}`,
+        `stats = ${call("stats", [name], { version: number })}`,
+      ],
       [
         curl(url("data", name, { version: number, format: "safetensors", lossy: true }), "state.safetensors"),
         curl(url("stats", name, { version: number })),
       ],
     );
     return [
-      heading([[{}, "Names"], [{ name }, name]], title, diff, neighbours({ name }, page)),
+      heading(
+        [
+          [{}, "Names"],
+          [{ name }, name],
+        ],
+        title,
+        diff,
+        neighbours({ name }, page),
+      ),
       summary(version),
       version.health === "damaged" && h("p.problem", damage),
     ];
