@@ -87,8 +87,10 @@ def test_three_clicks_find_the_first_step_and_tensor_with_nan(stranger, server, 
     stranger.settle()
     heat_map = page.get_by_role("img", name="Heat map")
     box = heat_map.bounding_box()
-    heat_map.click(position={"x": box["width"] * 10.5 / 20, "y": box["height"] * 30.5 / 40})
+    cell = {"x": box["width"] * 10.5 / 20, "y": box["height"] * 30.5 / 40}
+    heat_map.hover(position=cell)
     expect(card(page, "Heat map")).to_contain_text("1 NaN in row 30, column 10")
+    heat_map.click(position=cell)
     expect(page.locator(".values td.odd")).to_have_count(6)
     page.reload()
     expect(page.locator(".values td.odd")).to_have_count(6)
