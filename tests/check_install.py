@@ -1,4 +1,4 @@
-"""Installs outside the checkout, as a user would. `make test-install` runs this; it needs the package index."""
+"""Installs outside the checkout, as a user would. `make test-install` runs this."""
 
 import json
 import os

@@ -33,6 +33,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
         is_for_clusters = item.path.name.startswith("test_cluster")
+        if config.option.transport == "grpc" and {"server", "start_server"}.isdisjoint(item.fixturenames):
+            return False
         if is_for_clusters or not config.option.cluster:
             return is_for_clusters == config.option.cluster
         is_local = item.get_closest_marker("one_machine") or "start_server" in item.fixturenames

@@ -112,7 +112,7 @@ def test_a_broken_copy_carries_on(copy, other, client, target, name):
     for step in range(3):
         client.save(noise(2, step), name, step=step)
     with contextlib.closing(Proxy(other)) as proxy:
-        proxy.faults["put_pack"] = [("cut request", 2**20), (None, 0), *[("garble request", 2**20)] * 2]
+        proxy.faults["put_pack"] = [("cut request", 2**20), (None, 0), *[("garble request", 2**20)] * 3]
         assert results(copy(name, to=proxy.url, code=5)) == ["copied"]
     assert results(copy(name)) == ["present", "copied", "copied"]
     assert history(target, name) == history(client, name)

@@ -32,6 +32,8 @@ MAX_INTEGER = (1 << 63) - 1
 MAX_WORLD_SIZE = 65_536
 MAX_PAGE = 10_000
 MAX_HOLD_SECONDS = 30 * 24 * 3600
+TRIES_IF_GARBLED = 3
+"""How often bytes are sent before a wrong checksum is an error."""
 
 
 def check_limit(what: str, amount: int, limit: int, advice: str = "") -> None:

@@ -1,11 +1,11 @@
 """One version from one store to another, pack by pack, which keeps its shards and ranks' values."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from tensorhold.model.checksums import digest, seal
 from tensorhold.model.errors import CorruptError, Error, UnavailableError, some
-from tensorhold.model.limits import BLOCK_BYTES
+from tensorhold.model.limits import BLOCK_BYTES, TRIES_IF_GARBLED
 from tensorhold.model.manifest import PackIndex, PackUse, from_column
 from tensorhold.model.parallel import run_all
 from tensorhold.model.service import Opened, Service, Upload
@@ -13,7 +13,6 @@ from tensorhold.model.streams import Chunk, fill, scratch
 from tensorhold.model.versions import Draft, Version
 from tensorhold.transfer.packs import Piece
 
-_TRIES_IF_GARBLED = 2
 _WORKERS = 4
 
 
@@ -22,8 +21,17 @@ class _PackBytes:
 
     def __init__(self, origin: Service, version_id: str, index: PackIndex) -> None:
         self._origin, self._version_id, self._index = origin, version_id, index
+        self._reading = contextlib.ExitStack()
+
+    def close(self) -> None:
+        """A send that fails leaves its read, and the origin's connection, half way."""
+        self._reading.close()
 
     def __iter__(self) -> Iterator[Chunk]:
+        self.close()
+        return self._reading.enter_context(contextlib.closing(self._chunks()))
+
+    def _chunks(self) -> Generator[Chunk, None, None]:
         size, staging = self._index.layout.size, scratch(BLOCK_BYTES)
         with self._origin.read(self._version_id, self._index.id, [(0, size)]) as reader:
             for start in range(0, size, BLOCK_BYTES):
@@ -75,8 +83,9 @@ class Clone:
 
     def _send(self, target: Service, upload: Upload, pack: PackUse) -> PackUse:
         index, data = pack.index, _PackBytes(self._origin, self._version.id, pack.index)
-        for _ in range(_TRIES_IF_GARBLED):
-            receipt = target.put_pack(upload, index.layout, data)
+        for _ in range(TRIES_IF_GARBLED):
+            with contextlib.closing(data):
+                receipt = target.put_pack(upload, index.layout, data)
             if not (keys := self._manifest.keys_in(pack, index.differing_records(receipt.digests))):
                 arrived = PackIndex(receipt.pack_id, index.layout, receipt.digests)
                 return PackUse(arrived, pack.record_column, pack.tensor_column, pack.box_column)

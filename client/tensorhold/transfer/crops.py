@@ -6,13 +6,11 @@ from typing import NamedTuple
 from tensorhold.model.boxes import Box, split
 from tensorhold.model.checksums import digest
 from tensorhold.model.errors import CorruptError
-from tensorhold.model.limits import CROP_BYTES
+from tensorhold.model.limits import CROP_BYTES, TRIES_IF_GARBLED
 from tensorhold.model.parallel import run_all
 from tensorhold.model.service import Service
 from tensorhold.model.source import Want
 from tensorhold.model.tensors import TensorSpec
-
-_TRIES_IF_GARBLED = 3
 
 
 class _Window(NamedTuple):
@@ -37,7 +35,7 @@ def read_cropped(
             offset, room = offset + size, room - size
 
     def fetch(batch: list[_Window]) -> None:
-        for _ in range(_TRIES_IF_GARBLED):
+        for _ in range(TRIES_IF_GARBLED):
             cropped = service.crop(version_id, [(window.want.tensor, window.box) for window in batch])
             if digest(cropped.data) == cropped.digest:
                 break

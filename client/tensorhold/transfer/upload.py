@@ -9,7 +9,7 @@ import msgspec
 
 from tensorhold.model.checksums import seal
 from tensorhold.model.errors import Error
-from tensorhold.model.limits import MAX_VERSION_BYTES, SMALL_BYTES, check_limit
+from tensorhold.model.limits import MAX_VERSION_BYTES, SMALL_BYTES, TRIES_IF_GARBLED, check_limit
 from tensorhold.model.manifest import Manifest, PackIndex, PackUse, from_column
 from tensorhold.model.parallel import run_all
 from tensorhold.model.service import NEW, SCATTERED, Service, Upload, changed_while_sent
@@ -18,8 +18,6 @@ from tensorhold.model.streams import Chunk
 from tensorhold.model.versions import Draft, Version
 from tensorhold.transfer.packs import PackPlan, Piece, cut, hash_piece, plan_packs
 from tensorhold.transfer.staging import PACKS_AT_ONCE, staged
-
-_TRIES_IF_GARBLED = 3
 
 
 def upload(source: Source, service: Service, draft: Draft, workers: int) -> Version:
@@ -136,7 +134,7 @@ class Attempt:
 
     def _put_checked(self, plan: PackPlan) -> PackUse:
         expected = _digests(plan)
-        for _ in range(_TRIES_IF_GARBLED):
+        for _ in range(TRIES_IF_GARBLED):
             receipt = self._service.put_pack(self.upload, plan.layout, plan)
             if receipt.digests == expected:
                 return _use(plan, receipt.pack_id, expected)
