@@ -41,6 +41,7 @@ def memory_kib(pid, field):
 class Server:
     transport = "http"
     """What its clients speak, unless they are told otherwise. `--transport` sets it."""
+    is_cluster = False
 
     def __init__(self, folder, token="a-test-token", prefix=(), data=None, **settings):
         self.folder = Path(folder)
@@ -63,12 +64,15 @@ class Server:
             assert self.process.poll() is None, self.log
             return re.search(r"event=serving url=\S+:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
-        self.port, self.grpc_port = map(int, eventually(ports).groups())
+        self.is_at(*map(int, eventually(ports, 90).groups()))
+        return self
+
+    def is_at(self, port, grpc_port):
+        self.port, self.grpc_port = port, grpc_port
         self.ports = {"http": self.port, "grpc": self.grpc_port}
         secure = "s" * ("TENSORHOLD_TLS_CERT" in self._settings)
         self.urls = {scheme: f"{scheme}{secure}://127.0.0.1:{port}" for scheme, port in self.ports.items()}
         self.url = self.urls["http"]
-        return self
 
     @property
     def log(self):

@@ -12,7 +12,16 @@ from typing import Any
 import numpy as np
 
 from tensorhold.model.checksums import Integers
-from tensorhold_server.analysis.elements import Array, count_runs, over_runs, per_element, reals, scale_for
+from tensorhold_server.analysis.elements import (
+    Array,
+    count_runs,
+    over_runs,
+    per_element,
+    reals,
+    reals_in_any_order,
+    scale_for,
+    sum_runs,
+)
 
 _COUNTS = ("finite", "nans", "infinities", "zeros")
 
@@ -33,7 +42,8 @@ def _pivots(rows: Array) -> Array:
 @np.errstate(all="ignore")
 def measure(dtype: str, data: memoryview, starts: Integers) -> Array:
     """A row for each run of stored elements."""
-    values, starts = reals(dtype, data), starts * per_element(dtype)
+    values = (reals_in_any_order if len(starts) == 1 else reals)(dtype, data)
+    starts = starts * per_element(dtype)
     rows, length = np.zeros(len(starts), row_type(dtype)), len(values)
     finite = sizes = np.concatenate([starts[1:], [length]]) - starts
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
@@ -58,8 +68,8 @@ def measure(dtype: str, data: memoryview, starts: Integers) -> Array:
     if usable is not None:
         gaps[~usable] = 0
     divisors = np.maximum(finite, 1)
-    means = np.add.reduceat(gaps, starts) / divisors
-    squares = np.add.reduceat(np.square(gaps, out=gaps), starts) / divisors
+    means = sum_runs(gaps, starts) / divisors
+    squares = sum_runs(gaps, starts, squared=True) / divisors
     rows["lean"], rows["std"] = means * scales, np.sqrt(np.maximum(squares - means**2, 0)) * scales
     return rows
 
