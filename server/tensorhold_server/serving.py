@@ -22,6 +22,7 @@ from tensorhold_server.grpc.port import GrpcPort
 from tensorhold_server.handling.access import Access
 from tensorhold_server.handling.readiness import Readiness
 from tensorhold_server.handling.workers import Workers
+from tensorhold_server.invitation import invite
 from tensorhold_server.rest.app import create_app
 from tensorhold_server.rest.protocol import protocol_with
 from tensorhold_server.settings import Settings
@@ -147,13 +148,16 @@ async def _serve_ports(settings: Settings, store: Store, secured: tls.Tls | None
                 log.warning("clients on this account will need TENSORHOLD_TOKEN", error=str(error))
         await grpc_port.start()
         secure = "s" if secured else ""
+        url = f"http{secure}://{target_of(address, port)}"
+        token_in = str(token_file) if own_token else "none" if access.is_open else "TENSORHOLD_ADMIN_TOKEN"
         log.info(
             "serving",
-            url=f"http{secure}://{target_of(address, port)}",
+            url=url,
             grpc_url=f"grpc{secure}://{target_of(address, grpc_port.port)}",
             data=settings.storage or str(settings.data),
-            token_in=str(token_file) if own_token else "none" if access.is_open else "TENSORHOLD_ADMIN_TOKEN",
+            token_in=token_in,
         )
+        invite(url, settings.admin_token or own_token, token_in)
         try:
             await server.serve([listener])
         finally:

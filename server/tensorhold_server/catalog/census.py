@@ -29,3 +29,10 @@ def take(db: Connection, within: str) -> Census:
         max((last for *_, last in rows), default=0),
         sum(covers(within, draft.name) for draft in uploads.drafts(db).values()),
     )
+
+
+def of_name(db: Connection, name: str) -> tuple[int, int, int]:
+    """How many versions it has, their bytes, and how many have NaN."""
+    query = select(func.count(), func.sum(_v.nbytes), func.count().filter(_v.health == Health.NAN))
+    count, nbytes, with_nan = db.execute(query.where(_v.state == VersionState.LIVE, _v.name == name)).one()
+    return count, int(nbytes or 0), with_nan

@@ -23,10 +23,11 @@ from tensorhold.model.errors import (
 from tensorhold.transports.wire import CALLS, PROBLEM_MEDIA_TYPE, Problem
 from tensorhold_server.handling.access import Access
 from tensorhold_server.handling.visits import ID_KEY, Visit
+from tensorhold_server.rest import page
 from tensorhold_server.rest.protocol import Link
 from tensorhold_server.store import Store
 
-_PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json")
+_PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json", *page.PATHS)
 _STORE = "tensorhold.store"
 _OUTCOMES: dict[int, type[Error]] = {kind.status: kind for kind in (NotFoundError, UnavailableError)}
 _LOOPBACK = re.compile(r"(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
