@@ -4,13 +4,15 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 TOOLS := $(CURDIR)/.tools
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_imports $(sort $(shell find protos -name '*.proto'))
-PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --ignore=tests/test_web.py
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 CHECKERS := $(abspath $(VENV))/checkers
+MINIO := $(abspath $(VENV))/minio
+PYTHONS := $(abspath $(VENV))/pythons
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options placement ranks retention stats watch)
 
-.PHONY: demo serve test test-gpu test-containers lint protos bench clean
+.PHONY: demo serve test test-web test-cluster soak test-gpu test-install test-containers lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -22,6 +24,28 @@ test: export PATH := $(PATH):$(CHECKERS)/bin
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
+
+# It needs chromium on the PATH.
+test-web: $(VENV)/.needs-test
+	$(BIN)/python -m pytest tests/test_web.py $(ARGS)
+
+# On two servers behind nginx, with PostgreSQL and MinIO. Tests of the client alone are left out.
+test-cluster: export PATH := $(PATH):$(CHECKERS)/bin:$(MINIO)/bin
+test-cluster: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS) $(MINIO)
+	$(PYTEST) --cluster $(ARGS)
+
+# From a wheel and from the last commit, on Python 3.11 and 3.13.
+test-install: export PATH := $(PYTHONS)/3.11/bin:$(PYTHONS)/3.13/bin:$(PATH)
+test-install: $(VENV)/.needs-test $(PYTHONS)/3.11 $(PYTHONS)/3.13
+	$(BIN)/python -m pytest tests/check_install.py $(ARGS)
+
+# The long form of the tests in docs/faults.md.
+KILLS ?= 350
+CLUSTER_KILLS ?= 150
+soak: export PATH := $(PATH):$(MINIO)/bin
+soak: $(VENV)/.needs-test $(MINIO)
+	$(BIN)/python -m pytest --timeout=0 --soak=$(KILLS) $(patsubst %,tests/test_%.py,power_loss model kills)
+	$(BIN)/python -m pytest --timeout=0 --soak=$(CLUSTER_KILLS) --cluster tests/test_cluster_kills.py
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python
@@ -77,6 +101,16 @@ $(CHECKERS): | $(VENV)/.product
 	@if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3 \
 			docker-compose=5.5.1; fi
+
+# Without micromamba, python3.11 and python3.13 must be on the PATH.
+$(PYTHONS)/%: | $(VENV)/.product
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge python=$*; fi
+
+# Without micromamba, minio must be on the PATH.
+$(MINIO): | $(VENV)/.product
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$@" --channel conda-forge minio-server=2025.01.20.14.49.07; fi
 
 # In a folder of its own, which two tests put first on their path.
 $(VENV)/.oldest-protobuf: requirements/oldest-protobuf.txt $(VENV)/.product

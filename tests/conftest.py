@@ -9,7 +9,7 @@ from hypothesis import settings
 import tensorhold
 from tensorhold_server.settings import Settings
 from tests import gpus, retaining
-from tests.clusters import Cluster, running_backends
+from tests.faults.soaking import cases, figures, pytest_terminal_summary  # noqa: F401
 from tests.proxy import Proxy
 from tests.servers import Server
 from tests.terminals import cli  # noqa: F401
@@ -25,6 +25,7 @@ _numbers = itertools.count()
 def pytest_addoption(parser):
     parser.addoption("--transport", choices=["http", "grpc"], default="http", help="what the clients speak")
     parser.addoption("--cluster", action="store_true", help="test on two servers, PostgreSQL and S3")
+    parser.addoption("--soak", type=int, default=0, metavar="KILLS", help="run the fault tests in full")
 
 
 def pytest_configure(config):
@@ -34,6 +35,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
         is_for_clusters = item.path.name.startswith("test_cluster")
+        if config.option.transport == "grpc" and {"server", "start_server"}.isdisjoint(item.fixturenames):
+            return False
         if is_for_clusters or not config.option.cluster:
             return is_for_clusters == config.option.cluster
         is_local = item.get_closest_marker("one_machine") or "start_server" in item.fixturenames
@@ -61,6 +64,8 @@ def backends(request, tmp_path_factory, _own_environment):
     if not request.config.option.cluster:
         yield None
         return
+    from tests.clusters import running_backends  # `make test-gpu` may lack the cluster's libraries
+
     with running_backends(tmp_path_factory.mktemp("minio")) as running, pytest.MonkeyPatch.context() as patch:
         settings_for = functools.cache(lambda folder: Settings(folder, **running.new_store()))
         patch.setattr(retaining, "settings_for", settings_for)
@@ -71,7 +76,7 @@ def backends(request, tmp_path_factory, _own_environment):
 def server(tmp_path_factory, backends):
     """A server that the tests share. Each uses names of its own."""
     folder = tmp_path_factory.mktemp("shared")
-    with Cluster(folder, backends) if backends else Server(folder) as running:
+    with backends.cluster(folder) if backends else Server(folder) as running:
         yield running
 
 

@@ -41,6 +41,8 @@ def memory_kib(pid, field):
 class Server:
     transport = "http"
     """What its clients speak, unless they are told otherwise. `--transport` sets it."""
+    launch = subprocess.Popen
+    is_cluster = False
 
     def __init__(self, folder, token="a-test-token", prefix=(), data=None, **settings):
         self.folder = Path(folder)
@@ -57,18 +59,21 @@ class Server:
         command = [*self._prefix, COMMAND, "serve", "--data", self.data, "--http-port", str(self.port)]
         command += ["--grpc-port", str(self.grpc_port)]
         with (self.folder / "log").open("w") as log:
-            self.process = subprocess.Popen(command, env=environment, stderr=log)
+            self.process = self.launch(command, env=environment, stderr=log)
 
         def ports():
             assert self.process.poll() is None, self.log
             return re.search(r"event=serving url=\S+:(\d+) grpc_url=\S+:(\d+) ", self.log)
 
-        self.port, self.grpc_port = map(int, eventually(ports, 90).groups())
+        self.is_at(*map(int, eventually(ports, 90).groups()))
+        return self
+
+    def is_at(self, port, grpc_port):
+        self.port, self.grpc_port = port, grpc_port
         self.ports = {"http": self.port, "grpc": self.grpc_port}
         secure = "s" * ("TENSORHOLD_TLS_CERT" in self._settings)
         self.urls = {scheme: f"{scheme}{secure}://127.0.0.1:{port}" for scheme, port in self.ports.items()}
         self.url = self.urls["http"]
-        return self
 
     @property
     def log(self):

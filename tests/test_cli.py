@@ -120,7 +120,7 @@ def test_keep_shows_sets_and_clears(cli, client, name):
 def test_place_and_devices(cli, client, name):
     client.save(STATE, name)
     assert cli("place", f"th://{name}", "cpu").out == f"{name} version 1 is on cpu\n"
-    assert cli("devices", "--json").json[0]["used"] >= 4024
+    eventually(lambda: cli("devices", "--json").json[0]["used"] >= 4024)  # a cluster's others follow
     assert rows(cli("devices").out)[1][0] == client.info(name).place == "cpu"
     cli("place", name, "tape", code=2)
     assert cli("place", name, "disk", "--json").json["place"] == "disk"
@@ -163,7 +163,7 @@ def test_errors_are_one_line_that_says_what_to_do(cli, client, monkeypatch):
 
 
 def commands(group=None, path=()):
-    group = group or typer.main.get_command(application())
+    group = group or typer.main.get_command(application(""))
     yield path
     for name, command in getattr(group, "commands", {}).items():
         yield from commands(command, (*path, name))

@@ -4,12 +4,14 @@ import contextlib
 import errno
 import itertools
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO
 
+from tensorhold.local.durable import sync_folder
 from tensorhold.model.errors import (
     CorruptError,
     Error,
@@ -21,7 +23,7 @@ from tensorhold.model.errors import (
 from tensorhold.model.limits import MIB, SMALL_BYTES
 from tensorhold.model.streams import Reader, fill, scratch
 from tensorhold.model.versions import fresh_id
-from tensorhold_server.blobs import FOLDERS, Blob, Blobs, ids_among
+from tensorhold_server.blobs import FOLDERS, MANIFESTS, PACKS, Blob, Blobs, Disk, ids_among
 from tensorhold_server.blobs.aligned import ALIGNMENT, BufferPool, aligned
 
 _UNFINISHED = "unfinished"
@@ -29,22 +31,6 @@ _BUFFERS = 24
 _RESERVE_BYTES = 64 * MIB
 """Space that is left to the catalog and the marks, or a twentieth of a smaller disk."""
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(path: Path) -> None:
-    """Make a private folder and its parents, durably."""
-    if not path.is_dir():
-        make_folder(path.parent)
-        path.mkdir(mode=0o700, exist_ok=True)
-        sync_folder(path.parent)
 
 
 @contextlib.contextmanager
@@ -109,7 +95,9 @@ class LocalBlobs(Blobs):
     def __init__(self, root: Path) -> None:
         self._root = root
         for folder in (*FOLDERS, _UNFINISHED):
-            make_folder(root / folder)
+            (root / folder).mkdir(0o700, exist_ok=True)
+            sync_folder(root / folder)  # a killed process may have left a change that it had yet to sync
+        sync_folder(root)
         for leftover in (root / _UNFINISHED).iterdir():
             leftover.unlink()
         self._folders = {folder: os.open(root / folder, os.O_RDONLY | os.O_DIRECTORY) for folder in FOLDERS}
@@ -201,6 +189,17 @@ class LocalBlobs(Blobs):
     def ids(self, folder: str) -> set[str]:
         with disk_errors():
             return ids_among(os.listdir(self._root / folder))
+
+    def disk(self) -> Disk:
+        stored = 0
+        with disk_errors():
+            for folder in (PACKS, MANIFESTS):
+                with os.scandir(self._root / folder) as files:
+                    for file in files:
+                        with contextlib.suppress(FileNotFoundError):  # it has just been collected
+                            stored += file.stat().st_size
+            usage = shutil.disk_usage(self._root)
+        return Disk(stored, usage.free, usage.total)
 
     def probe(self) -> None:
         with disk_errors():
