@@ -12,12 +12,22 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 import tensorhold
+from tensorhold.frameworks.live import live_source
 from tests.servers import COMMAND, eventually
 
 
 def scrape(server, **options):
     families = text_string_to_metric_families(server.curl("/metrics", "-f", **options).stdout.decode())
     return {(it.name, *it.labels.values()): it.value for family in families for it in family.samples}
+
+
+def test_a_commit_that_is_repeated_counts_once(start_server):
+    server, state = start_server(), np.zeros(4)
+    save = server.client().start_save("run")
+    assert save.commit(live_source(state)) == save.commit(live_source(state))
+    found = scrape(server)
+    assert found["tensorhold_commits_total",] == 1
+    assert found["tensorhold_committed_bytes_total",] == state.nbytes
 
 
 def test_metrics_count_what_happened_and_name_no_name(start_server):

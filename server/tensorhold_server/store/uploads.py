@@ -157,7 +157,8 @@ class Uploads(Part):
         new_rule: Sequence[rules.Rule] = ()
         with parts.catalog.writing() as db:
             now = clock.now()
-            if record := versions.by_id(db, upload.version_id):
+            if repeated := versions.by_id(db, upload.version_id):
+                record = repeated
                 self._drop_repeat(db, upload, record)
             else:
                 draft = uploads.draft_of(db, upload)
@@ -187,6 +188,8 @@ class Uploads(Part):
                     new_rule = rules.change(db, draft.name, draft.keep)
                 displaced = displace(parts, db, draft.name, Kind.of(record), now)
                 placer.take_place(parts, db, record)
+        if not repeated:
+            _count(record)
         marks.leave(parts, [record], terms=new_rule)
         arrivals.settle_in(parts, record, manifest)
         announce(parts, record.name)
@@ -194,9 +197,6 @@ class Uploads(Part):
             parts.scan_waiting.set()
         for version_id in displaced:
             parts.displaced.put(version_id)
-        metrics.COMMITS.inc()
-        metrics.COMMITTED_BYTES.inc(record.nbytes)
-        log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)
         return parts.version(record)
 
     def _drop_repeat(self, db: Connection, upload: Upload, record: Record) -> None:
@@ -209,6 +209,12 @@ class Uploads(Part):
             raise ConflictError("a version of another name has this id")
         uploads.remove(db, upload.id)
         holdings.release(db, upload.id)
+
+
+def _count(record: Record) -> None:
+    metrics.COMMITS.inc()
+    metrics.COMMITTED_BYTES.inc(record.nbytes)
+    log.info("committed", name=record.name, version=record.number, step=record.step, bytes=record.nbytes)
 
 
 def _keep_only_what_is_used(db: Connection, upload: Upload, manifest: Manifest, manifest_key: str) -> None:
