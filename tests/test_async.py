@@ -15,7 +15,7 @@ from tensorhold.model.tensors import Shards
 from tensorhold.transfer import background
 from tensorhold.transfer.snapshot import Snapshot
 from tests.checks import assert_same, noise, random_array, to_paddle
-from tests.test_ranks import on_ranks, shard
+from tests.ranks import on_ranks, shard
 
 
 @pytest.fixture(autouse=True)

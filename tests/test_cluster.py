@@ -16,8 +16,8 @@ from tensorhold.transfer.upload import upload
 from tensorhold.transports.remote import RemoteService
 from tensorhold_server.blobs import PACKS
 from tests.checks import assert_same, dense_bytes, noise, random_array
+from tests.ranks import on_ranks, shard
 from tests.servers import eventually
-from tests.test_ranks import on_ranks, shard
 
 GRACE, EXPIRY = 2, 4
 

@@ -15,8 +15,8 @@ from tensorhold_server.blobs import COMMITS, PACKS, TOMBSTONES
 from tensorhold_server.blobs.s3 import S3Blobs
 from tests.checks import assert_same, dense_bytes, noise, random_array
 from tests.clusters import Backends, FaultyCluster
+from tests.ranks import on_ranks, shard
 from tests.servers import eventually
-from tests.test_ranks import on_ranks, shard
 
 STATE = {"a": noise(3), "b": noise(2, 1)}
 

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from
 import tensorhold
 from tensorhold.dcp import SavePlanner, StorageReader, StorageWriter
 from tests.checks import assert_same
-from tests.test_objects import regrouped, torch_job, train_torch, trained, widened
+from tests.models import regrouped, torch_job, train_torch, trained, widened
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .*unavailable")
 

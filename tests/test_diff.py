@@ -7,7 +7,7 @@ import pytest
 import tensorhold
 from tensorhold import DenseTensor
 from tests.figures import NUMPY_DTYPES, any_values, assert_change
-from tests.test_ranks import save, shard
+from tests.ranks import save, shard
 from tests.test_stats import HUGE, normal
 
 

@@ -6,7 +6,7 @@ import pytest
 import tensorhold
 from tensorhold.model import dtypes
 from tests.figures import NUMPY_DTYPES, any_values, assert_stats
-from tests.test_ranks import save, shard
+from tests.ranks import save, shard
 
 HUGE, TINY = np.finfo(np.float64).max, np.finfo(np.float64).smallest_subnormal
 EDGES = {
