@@ -52,7 +52,7 @@ def save(obj: Any, path: Where, protocol: int = 4, **options: Any) -> Version | 
 def load(path: Where, **options: Any) -> Any:
     """Give back what is in `th://NAME`, a file, a folder or an `io.BytesIO`.
 
-    The options are `Client.load`'s, less `version`, `step` and `timeout` for what is local.
+    The options are `Client.load`'s. What is local takes none of those for versions, ranks or `timeout`.
     """
     if isinstance(path, str) and path.startswith(SCHEME):
         return _client().load(path, **options)

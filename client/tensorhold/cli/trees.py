@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tensorhold.cli import output
-from tensorhold.formats.tree_text import leaf_text
+from tensorhold.formats.tree_text import leaf_start, leaf_text
 from tensorhold.model.keys import Key
 from tensorhold.model.source import Source
 from tensorhold.model.tree.nodes import Node, children
@@ -52,5 +52,4 @@ def _rows(source: Source, node: Node, key: Key, level: int, depth: int | None) -
             if level + 1 != depth:
                 yield from _rows(source, child, path, level + 1, depth)
         else:
-            text = leaf_text(source, child)
-            yield [label, "", "", "", f"= {text[:_VALUE_WIDTH]}{'...' * (len(text) > _VALUE_WIDTH)}"]
+            yield [label, "", "", "", f"= {leaf_start(source, child, _VALUE_WIDTH)}"]

@@ -34,7 +34,7 @@ from tensorhold.transfer.saving import Save
 from tensorhold.transports.remote import RemoteService
 from tensorhold.transports.same_host import SameHostService, nearest
 
-__all__ = ["MAX_PAGE", "SCHEME", "Client", "Loaded"]
+__all__ = ["SCHEME", "Client", "Loaded"]
 
 
 class Loaded(Version, frozen=True, kw_only=True):

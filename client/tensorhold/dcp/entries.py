@@ -10,7 +10,7 @@ from tensorhold.dcp.common import Path
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
 from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.build import build_keys
-from tensorhold.model.tree.nodes import MAPPINGS, Node
+from tensorhold.model.tree.nodes import Node, is_mapping
 
 
 class Entry(NamedTuple):
@@ -23,7 +23,7 @@ def dotted(path: Path) -> str:
 
 
 def flatten(tree: Node) -> dict[str, Entry]:
-    if _tag(tree) not in MAPPINGS:
+    if not is_mapping(tree):
         raise UnsupportedError("DCP loads only dicts, and this version is not one; use tensorhold.load")
     entries: dict[str, Entry] = {}
     for entry in _walk(tree, ()):
@@ -32,12 +32,8 @@ def flatten(tree: Node) -> dict[str, Entry]:
     return entries
 
 
-def _tag(node: Node) -> str | None:
-    return node[0] if type(node) is list else None
-
-
 def _walk(node: Node, path: Path) -> Iterator[Entry]:
-    if _tag(node) in MAPPINGS:
+    if is_mapping(node):
         for name, child in zip(build_keys(node[1]), node[2], strict=True):
             yield from _walk(child, (*path, str(name)))
     elif _is_entered(node):
@@ -49,8 +45,10 @@ def _walk(node: Node, path: Path) -> Iterator[Entry]:
 
 def _is_entered(node: Node) -> bool:
     """DCP goes into the lists that hold a tensor or a dict, and never into a tuple."""
-    return _tag(node) == "list" and any(
-        type(child) is int or _tag(child) in MAPPINGS or _is_entered(child) for child in node[1]
+    return (
+        type(node) is list
+        and node[0] == "list"
+        and any(type(child) is int or is_mapping(child) or _is_entered(child) for child in node[1])
     )
 
 

@@ -20,7 +20,7 @@ from tensorhold.model.keys import Selection
 from tensorhold.model.meetings import World
 from tensorhold.model.per_rank import PerRank, RankChoices, tree_of_rank
 from tensorhold.model.tensors import Shard
-from tensorhold.model.tree.nodes import SKIPPED, Node
+from tensorhold.model.tree.nodes import SKIPPED, Node, dict_node
 from tensorhold.model.versions import Ref, Version
 from tensorhold.transfer.aliases import checksum
 from tensorhold.transfer.download import StoredSource
@@ -165,7 +165,7 @@ class StorageReader(Storage, checkpoint.StorageReader):  # type: ignore[misc]
             planner.commit_tensor(item, tensor)
 
     def _load(self, entries: dict[str, Entry], keys: list[str], into: Any = None) -> Any:
-        self._source.tree = ["dict", keys, [entries[key].node for key in keys], None]
+        self._source.tree = dict_node(keys, (entries[key].node for key in keys))
         return deliver(self._source, LoadOptions(allow_pickle=self._allow_pickle), into)
 
 

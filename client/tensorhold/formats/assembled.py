@@ -14,7 +14,7 @@ from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.source import Source, Want
 from tensorhold.model.streams import Chunk
 from tensorhold.model.tensors import TensorSpec
-from tensorhold.model.tree.nodes import MAPPINGS, Node
+from tensorhold.model.tree.nodes import Node, dict_node, is_mapping
 
 _WINDOW_BYTES = 8 * BLOCK_BYTES
 
@@ -79,12 +79,12 @@ def gathered(named: dict[str, tuple[Source, int]]) -> Assembled:
     """A flat dict of whole tensors from any files."""
     specs = [source.tensors[tensor] for source, tensor in named.values()]
     parts = [[Part(*found, Box.whole(spec.shape))] for found, spec in zip(named.values(), specs, strict=True)]
-    return Assembled(["dict", list(named), list(range(len(named))), None], specs, parts)
+    return Assembled(dict_node(named, range(len(named))), specs, parts)
 
 
 def tensors_by_name(source: Source) -> dict[str, int]:
     """The tensors at the top of a file that holds a dict."""
-    if type(source.tree) is not list or source.tree[0] not in MAPPINGS:
+    if not is_mapping(source.tree):
         return {}
     entries = zip(source.tree[1], source.tree[2], strict=True)
     return {name: node for name, node in entries if type(name) is str and type(node) is int}

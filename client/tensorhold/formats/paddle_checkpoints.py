@@ -18,7 +18,7 @@ from tensorhold.model.errors import InvalidDataError, some
 from tensorhold.model.limits import MAX_NESTING, check_limit
 from tensorhold.model.source import Source
 from tensorhold.model.tensors import TensorSpec
-from tensorhold.model.tree.nodes import Node
+from tensorhold.model.tree.nodes import Node, dict_node
 
 
 class _Shard(msgspec.Struct):
@@ -130,6 +130,6 @@ def _nested(paths: list[tuple[str, ...]]) -> Node:
         groups: defaultdict[str, list[int]] = defaultdict(list)
         for tensor in tensors:
             groups[paths[tensor][depth]].append(tensor)
-        return ["dict", list(groups), [below(group, depth + 1) for group in groups.values()], None]
+        return dict_node(groups, [below(group, depth + 1) for group in groups.values()])
 
     return below(list(range(len(paths))), 0)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tensorhold.model.errors import InvalidDataError, UnsupportedError
 from tensorhold.model.source import Source
 from tensorhold.model.tree.build import build_keys
-from tensorhold.model.tree.nodes import MAPPINGS, SKIPPED, Node
+from tensorhold.model.tree.nodes import SKIPPED, Node, dict_node, is_mapping
 from tensorhold.model.tree.walk import tensor_indexes
 
 NAME_TABLE = "StructuredToParameterName@@"
@@ -69,9 +69,6 @@ def name_table(source: Source) -> dict[Any, str] | None:
     def is_tensor(node: Node) -> bool:
         return type(node) is int and source.tensors[node].framework != "numpy"
 
-    def is_mapping(node: Node) -> bool:
-        return type(node) is list and node[0] in MAPPINGS
-
     if not is_mapping(source.tree):
         return None
     table = {}
@@ -91,5 +88,5 @@ def add_name_table(source: Source) -> None:
     tag, keys, nodes, extra = source.tree
     if NAME_TABLE not in keys:
         named = [key for key, node in zip(keys, nodes, strict=True) if type(node) is int]
-        entry = ["dict", named, list(table.values()), None]
+        entry = dict_node(named, table.values())
         source.tree = [tag, [*keys, NAME_TABLE], [*nodes, entry], extra]

@@ -13,7 +13,7 @@ from tensorhold.model.errors import InvalidDataError, UnsupportedError
 from tensorhold.model.source import Source
 from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.build import build_tree
-from tensorhold.model.tree.nodes import MAPPINGS, Node
+from tensorhold.model.tree.nodes import MAPPINGS, Node, dict_node
 
 _DTYPES = {
     "BOOL": "bool",
@@ -75,14 +75,13 @@ def read(data: Input) -> Source:
         indexes[at] = len(tensors)
         tensors.append(spec)
         buffers.append(data.elements(spec))
-    if metadata is None:
-        return InputSource(data, ["dict", names, indexes, None], tensors, buffers)
-    return InputSource(data, with_metadata(["dict", names, indexes, None], metadata), tensors, buffers)
+    root = dict_node(names, indexes)
+    return InputSource(data, root if metadata is None else with_metadata(root, metadata), tensors, buffers)
 
 
 def with_metadata(root: Node, metadata: dict[str, str]) -> Node:
     """The mapping `root` as an OrderedDict that carries this metadata."""
-    attributes = ["dict", ["metadata"], [["dict", list(metadata), list(metadata.values()), None]], None]
+    attributes = dict_node(["metadata"], [dict_node(metadata, metadata.values())])
     return ["ordered", root[1], root[2], attributes]
 
 

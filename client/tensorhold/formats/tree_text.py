@@ -38,3 +38,9 @@ def leaf_text(source: Source, leaf: Node) -> str:
         return repr(build_tree(leaf, (), lambda kind, state: _Unopened(kind)))
     except ValueError:  # Python refuses to print an integer of thousands of digits
         return "<a very long number>"
+
+
+def leaf_start(source: Source, leaf: Node, most: int = 200) -> str:
+    """`leaf_text`, cut off after so many characters."""
+    text = leaf_text(source, leaf)
+    return text[:most] + "..." * (len(text) > most)

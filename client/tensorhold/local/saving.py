@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from typing import IO, Any
 
 from tensorhold import frameworks
-from tensorhold.formats import dense, json_arrays, npy, npz, raw, safetensors, tree_text
+from tensorhold.formats import npz
+from tensorhold.formats.exporters import EXPORTERS
 from tensorhold.formats.paddle_options import PaddleSave
 from tensorhold.formats.pickles import writer
 from tensorhold.frameworks.live import live_source
@@ -19,14 +20,6 @@ from tensorhold.model.source import Source
 from tensorhold.transfer.progress import showing
 
 FORMATS = ("pickle", "dense", "safetensors", "npy", "npz", "torch")
-_EXPORTS = {
-    "dense": dense.export,
-    "safetensors": safetensors.export,
-    "npy": npy.export,
-    "raw": raw.export,
-    "json": json_arrays.export,
-    "text": tree_text.export,
-}
 _SUFFIXES = {".safetensors": "safetensors", ".npy": "npy", ".npz": "npz", ".pt": "torch", ".pth": "torch"}
 
 
@@ -85,7 +78,7 @@ def write(
             revive = functools.partial(revive_object, allow_pickle=allow_pickle)
             chunks = writer.write(source, revive, protocol, lossy=lossy, allow_pickle=allow_pickle)
         else:
-            chunks = _EXPORTS[format](source, lossy).chunks()
+            chunks = EXPORTERS[format](source, lossy).chunks()
         with output as file:
             file.writelines(chunks)
 

@@ -107,3 +107,8 @@ def some(items: Sequence[str], most: int = 5) -> str:
     """The first few items, quoted for a message."""
     shown = ", ".join(map(repr, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def some_tensors(keys: list[str]) -> str:
+    """As `some`, where a lone tensor has the empty key."""
+    return "the tensor" if keys == [""] else some(keys)

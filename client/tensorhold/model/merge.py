@@ -12,7 +12,7 @@ from tensorhold.model.held import Holdings, Part
 from tensorhold.model.manifest import Manifest
 from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.build import build_keys
-from tensorhold.model.tree.nodes import MAPPINGS, Node, children, with_children
+from tensorhold.model.tree.nodes import MAPPINGS, Node, children, is_mapping, with_children
 from tensorhold.model.tree.walk import tensor_indexes
 
 ByRank = dict[int, Node]
@@ -180,7 +180,7 @@ class _Merger:
 
 def _united(extras: list[Node]) -> Node:
     """Attributes such as torch's `_metadata`, of which each pipeline stage has a part. The first wins."""
-    mappings = [extra for extra in extras if type(extra) is list and extra[0] in MAPPINGS]
+    mappings = [extra for extra in extras if is_mapping(extra)]
     if not mappings or len(set(map(_encode, extras))) == 1:
         return extras[0]
     entries = _entries_of(dict(enumerate(mappings)))

@@ -12,7 +12,7 @@ LOST = "lost"
 
 
 def parse_place(spelling: object) -> str:
-    """ "disk", "cpu", "auto" or "cuda:N", from text or a framework's device."""
+    """One of "disk", "cpu", "auto" and "cuda:N", from text or a framework's device."""
     text = str(spelling).strip().lower()
     if text in (DISK, CPU, AUTO):
         return text

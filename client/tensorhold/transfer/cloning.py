@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Generator, Iterator
 
-from tensorhold.model.checksums import digest, seal
-from tensorhold.model.errors import CorruptError, Error, UnavailableError, some
+from tensorhold.model.checksums import BlockHasher, seal
+from tensorhold.model.errors import CorruptError, Error, UnavailableError, some_tensors
 from tensorhold.model.limits import BLOCK_BYTES, TRIES_IF_GARBLED
 from tensorhold.model.manifest import PackIndex, PackUse, from_column
 from tensorhold.model.parallel import run_all
@@ -89,7 +89,7 @@ class Clone:
             if not (keys := self._manifest.keys_in(pack, index.differing_records(receipt.digests))):
                 arrived = PackIndex(receipt.pack_id, index.layout, receipt.digests)
                 return PackUse(arrived, pack.record_column, pack.tensor_column, pack.box_column)
-        what = "the tensor" if keys == [""] else some(keys)
+        what = some_tensors(keys)
         if self._is_intact(index):  # to leave it out as damaged would leave a gap in the history
             raise UnavailableError(f"{what} keeps being garbled on its way; run the copy again")
         with contextlib.suppress(Error):
@@ -97,13 +97,8 @@ class Clone:
         raise CorruptError(f"{what} does not match its checksum")
 
     def _is_intact(self, index: PackIndex) -> bool:
-        ranges = list(zip(*(column.tolist() for column in index.layout.blocks), strict=True))
-        staging = scratch(BLOCK_BYTES)
-        with self._origin.read(self._version.id, index.id, [(0, index.layout.size)]) as reader:
-            position, found = 0, []
-            for start, stop in ranges:
-                fill(reader, staging[: start - position])
-                fill(reader, block := staging[: stop - start])
-                found.append(digest(block))
-                position = stop
-        return found == index.block_digests(slice(None))
+        hasher = BlockHasher(index.layout.starts, index.layout.sizes)
+        with contextlib.closing(_PackBytes(self._origin, self._version.id, index)) as data:
+            for chunk in data:
+                hasher.feed(memoryview(chunk))
+        return hasher.digests == index.digests

@@ -12,7 +12,7 @@ from tensorhold.buffers.cuda.inflow import CudaSink
 from tensorhold.buffers.host import HostBuffer
 from tensorhold.model.boxes import Box, split
 from tensorhold.model.checksums import digest
-from tensorhold.model.errors import CorruptError, Error, some
+from tensorhold.model.errors import CorruptError, Error, some_tensors
 from tensorhold.model.limits import BLOCK_BYTES, KIB
 from tensorhold.model.manifest import PackUse
 from tensorhold.model.parallel import run_all
@@ -181,5 +181,4 @@ class StoredSource(Source):
             self._service.report_damage(self.version.id, pack.index.id)
         records = np.searchsorted(pack.index.layout.first_blocks, blocks, side="right") - 1
         keys = self.manifest.keys_in(pack, records)
-        what = "the tensor" if keys == [""] else some(keys)
-        return CorruptError(f"{what} in {self.version.label} is damaged: {why}")
+        return CorruptError(f"{some_tensors(keys)} in {self.version.label} is damaged: {why}")

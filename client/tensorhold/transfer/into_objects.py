@@ -10,14 +10,13 @@ from tensorhold.frameworks.survey import SEQUENCE_TYPES, Survey
 from tensorhold.model import keys
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Source
-from tensorhold.model.tree.nodes import SKIPPED, Node, children, with_children
+from tensorhold.model.tree.nodes import SKIPPED, Node, children, is_mapping, with_children
 from tensorhold.model.tree.walk import keyed_children
 from tensorhold.transfer.aliases import checksum
 from tensorhold.transfer.matcher import (
     Entry,
     Later,
     Matcher,
-    is_mapping,
     is_whole_plain_value,
     stored_entries,
 )

@@ -13,7 +13,7 @@ from tensorhold.model import keys
 from tensorhold.model.errors import UnsupportedError
 from tensorhold.model.source import Source
 from tensorhold.model.tree.build import build_keys
-from tensorhold.model.tree.nodes import MAPPINGS, SEQUENCES, SKIPPED, Node, children
+from tensorhold.model.tree.nodes import SEQUENCES, SKIPPED, Node, children, is_mapping
 from tensorhold.transfer.restore import LoadOptions, prepare
 from tensorhold.transfer.targets import Change, Targets, is_tensor
 
@@ -29,10 +29,6 @@ def stored_entries(node: Node, key: keys.Key) -> list[Entry]:
     below = children(node) or []
     names = build_keys(node[1]) if is_mapping(node) else range(len(below))
     return list(zip(names, [keys.join(key, it) for it in keys.segments(names)], below, strict=True))
-
-
-def is_mapping(node: Node) -> bool:
-    return type(node) is list and node[0] in MAPPINGS
 
 
 def is_whole_plain_value(node: Node) -> bool:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 from tensorhold.frameworks.stateful import MEMBERS, OPTIONS, STATE
 from tensorhold.model.tree.build import build_keys
-from tensorhold.model.tree.nodes import SKIPPED, Node, children
-from tensorhold.transfer.matcher import is_mapping
+from tensorhold.model.tree.nodes import SKIPPED, Node, children, dict_node, is_mapping
 
 
 def _items(node: Node) -> dict[object, Node]:
@@ -17,7 +16,7 @@ def _items(node: Node) -> dict[object, Node]:
 
 
 def _mapping(items: dict[object, Node]) -> Node:
-    return ["dict", list(items), list(items.values()), None]
+    return dict_node(items, items.values())
 
 
 def in_our_layout(node: Node) -> Node:

@@ -37,10 +37,9 @@ class HttpService(RemoteService):
         arguments, data, size = wire.split_pack(name, arguments)
         with self._request(name, arguments, data, size) as response:
             try:
+                # http.client takes a head that is cut off for whole.
                 if not (answer := response.read()) and response.getheader("content-length") is None:
-                    raise http.client.IncompleteRead(
-                        b""
-                    )  # http.client takes a head that is cut off for whole
+                    raise http.client.IncompleteRead(b"")
                 return wire.decode_answer(name, answer, self._pool.url)
             except _NETWORK_ERRORS as error:
                 raise self.explain(error, name) from error

@@ -34,8 +34,8 @@ def put(db: Connection, lease: Lease) -> None:
     db.execute(leases.insert(), msgspec.structs.asdict(lease))
 
 
-def remove(db: Connection, name: str, lease_id: str) -> bool:
-    return bool(db.execute(leases.delete().where(_l.id == lease_id, _l.name == name)).rowcount)
+def remove(db: Connection, name: str, lease_id: str) -> None:
+    db.execute(leases.delete().where(_l.id == lease_id, _l.name == name))
 
 
 def by_id(db: Connection, lease_id: str) -> Lease | None:

@@ -1,11 +1,11 @@
 """A file out: a version, or a part of one, in any format."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorhold.buffers.derived import narrowed
-from tensorhold.formats import dense, json_arrays, npy, raw, safetensors, tree_text
+from tensorhold.formats.exporters import EXPORTERS
 from tensorhold.formats.exports import Export
 from tensorhold.model import dtypes
 from tensorhold.model.errors import InvalidDataError
@@ -19,14 +19,7 @@ from tensorhold_server.handling.queries import DownloadQuery
 from tensorhold_server.store import Store
 
 _BINARY = "application/octet-stream"
-_FORMATS: dict[str, tuple[Callable[[Source, bool], Export], str]] = {
-    "dense": (dense.export, _BINARY),
-    "npy": (npy.export, _BINARY),
-    "safetensors": (safetensors.export, _BINARY),
-    "raw": (raw.export, _BINARY),
-    "text": (tree_text.export, "text/plain; charset=utf-8"),
-    "json": (json_arrays.export, "application/json"),
-}
+_MEDIA_TYPES = {"text": "text/plain; charset=utf-8", "json": "application/json"}
 
 
 def _chosen(stored: StoredSource, query: DownloadQuery) -> Source:
@@ -60,8 +53,8 @@ def exported(store: Store, ref: Ref, query: DownloadQuery) -> Iterator[Download]
         source = _chosen(stored, query)
         lone = source.tensors[source.tree] if type(source.tree) is int else None
         format_name = query.format or ("dense" if lone else "safetensors")
-        write, media_type = _FORMATS[format_name]
-        yield Download(opened, write(source, query.lossy), format_name, media_type, lone)
+        file = EXPORTERS[format_name](source, query.lossy)
+        yield Download(opened, file, format_name, _MEDIA_TYPES.get(format_name, _BINARY), lone)
 
 
 def describe(store: Store, ref: Ref) -> Info:

@@ -17,25 +17,27 @@ def as_json(document: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document) + b"\n", status, media_type="application/json")
 
 
+def answer(workers: Workers, make: Callable[[], object], status: int = 200) -> Response:
+    """Make a document, and encode it, off the event loop."""
+    return Threaded(workers, lambda _: as_json(make(), status))
+
+
 def listing_routes(workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1")
-
-    def answer(make: Callable[[], object]) -> Response:
-        return Threaded(workers, lambda _: as_json(make()))
 
     @router.get("/info/{name:path}")
     async def info(store: Admitted, name: str, query: Annotated[VersionQuery, Query()]) -> Response:
         """Describe a version and each of its tensors."""
-        return answer(lambda: describe(store, query.ref(name)))
+        return answer(workers, lambda: describe(store, query.ref(name)))
 
     @router.get("/names")
     async def names(store: Admitted, query: Annotated[NamesQuery, Query()]) -> Response:
         """List the names that have a version."""
-        return answer(lambda: store.names(query.prefix, query.after, query.limit))
+        return answer(workers, lambda: store.names(query.prefix, query.after, query.limit))
 
     @router.get("/versions/{name:path}")
     async def versions(store: Admitted, name: str, query: Annotated[VersionsQuery, Query()]) -> Response:
         """List the versions of a name, oldest first."""
-        return answer(lambda: store.versions(name, query.after, query.limit))
+        return answer(workers, lambda: store.versions(name, query.after, query.limit))
 
     return router

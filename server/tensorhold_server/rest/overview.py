@@ -1,6 +1,5 @@
 """The routes that the web page needs beyond listings and statistics."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -9,9 +8,8 @@ from pydantic import Field
 from tensorhold.formats.json_arrays import spelled
 from tensorhold_server.handling import queries
 from tensorhold_server.handling.workers import Workers
-from tensorhold_server.rest.exchange import Threaded
 from tensorhold_server.rest.gate import Admitted
-from tensorhold_server.rest.listings import as_json
+from tensorhold_server.rest.listings import answer
 from tensorhold_server.store.browsing import TreeAsk
 
 
@@ -37,27 +35,26 @@ class TreeQuery(queries.VersionQuery, queries.VersionsQuery):
 def overview_routes(workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    def answer(make: Callable[[], object]) -> Response:
-        return Threaded(workers, lambda _: as_json(make()))
-
     @router.get("/search")
     async def search(store: Admitted, query: Annotated[SearchQuery, Query()]) -> Response:
         """List names, each with its totals and its latest version."""
-        return answer(lambda: store.summaries(query.prefix, query.contains, query.after, query.limit))
+        return answer(
+            workers, lambda: store.summaries(query.prefix, query.contains, query.after, query.limit)
+        )
 
     @router.get("/tree/{name:path}")
     async def tree(store: Admitted, name: str, query: Annotated[TreeQuery, Query()]) -> Response:
         """Describe one node of a version's tree, and list what it holds."""
-        return answer(lambda: spelled(store.tree(query.ref(name), query.ask())))
+        return answer(workers, lambda: spelled(store.tree(query.ref(name), query.ask())))
 
     @router.get("/uploads")
     async def uploads(store: Admitted, query: Annotated[UploadsQuery, Query()]) -> Response:
         """List the saves under way, with the ranks that each is waiting for."""
-        return answer(lambda: {"uploads": store.open_uploads(query.prefix)})
+        return answer(workers, lambda: {"uploads": store.open_uploads(query.prefix)})
 
     @router.get("/storage")
     async def storage(store: Admitted, _: Annotated[queries.Query, Query()]) -> Response:
         """Give the size of all versions, and the use of the disk, in bytes."""
-        return answer(store.storage_use)
+        return answer(workers, store.storage_use)
 
     return router

@@ -8,9 +8,8 @@ from tensorhold.model.places import parse_place
 from tensorhold.model.service import place_version
 from tensorhold_server.handling import queries
 from tensorhold_server.handling.workers import Workers
-from tensorhold_server.rest.exchange import Threaded
 from tensorhold_server.rest.gate import Admitted
-from tensorhold_server.rest.listings import as_json
+from tensorhold_server.rest.listings import answer
 
 
 def placement_routes(workers: Workers) -> APIRouter:
@@ -20,11 +19,11 @@ def placement_routes(workers: Workers) -> APIRouter:
     async def place(store: Admitted, name: str, query: Annotated[queries.PlaceQuery, Query()]) -> Response:
         """Move a version to a place, and answer once it is there."""
         ref, wanted = query.ref(name), parse_place(query.place)
-        return Threaded(workers, lambda _: as_json(place_version(store, ref, wanted)))
+        return answer(workers, lambda: place_version(store, ref, wanted))
 
     @router.get("/devices")
     async def devices(store: Admitted, _: Annotated[queries.Query, Query()]) -> Response:
         """List the places in memory, each with its budget and its use in bytes."""
-        return Threaded(workers, lambda _: as_json(store.devices()))
+        return answer(workers, store.devices)
 
     return router

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tensorhold.formats.tree_text import leaf_text
+from tensorhold.formats.tree_text import leaf_start
 from tensorhold.model.boxes import Shape
 from tensorhold.model.checksums import Integers
 from tensorhold.model.inspection import TensorStats
@@ -18,8 +18,6 @@ from tensorhold_server.catalog.schema import Health
 from tensorhold_server.store.inspection import Inspection
 from tensorhold_server.store.inspection.views import View, choose
 from tensorhold_server.store.listings import check_page
-
-_VALUE_CHARACTERS = 200
 
 
 class TreeAsk(msgspec.Struct, frozen=True):
@@ -67,8 +65,7 @@ def _indexes(*nodes: Node) -> Integers:
 def _entry(view: View, key: Key, node: Node, measured: bool) -> Entry:
     below: Any = children(node)
     if type(node) is not int and not below:
-        text = leaf_text(view.source, node)
-        return Entry(key, value=text[:_VALUE_CHARACTERS] + "..." * (len(text) > _VALUE_CHARACTERS))
+        return Entry(key, value=leaf_start(view.source, node))
     tensors = _indexes(node)
     entry = Entry(key, int(view.manifest.tensor_sizes[tensors].sum()), tensors=len(tensors))
     entry.with_nan = int(view.has_nan(tensors).sum()) if measured else 0

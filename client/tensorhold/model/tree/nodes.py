@@ -12,7 +12,7 @@ Only the values of mappings and the items of sequences have keys, so only they m
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from pathlib import PosixPath
 from typing import Any, NamedTuple
@@ -61,6 +61,14 @@ VALUES: dict[str, ValueCodec] = {
     "numpy.str": ValueCodec(np.str_, str, str, np.str_),
     "numpy.scalar": ValueCodec(np.generic, tuple, lambda it: (it.dtype.name, it.tobytes()), _revive_scalar),
 }
+
+
+def is_mapping(node: Node) -> bool:
+    return type(node) is list and node[0] in MAPPINGS
+
+
+def dict_node(names: Iterable[Node], values: Iterable[Node]) -> Node:
+    return ["dict", list(names), list(values), None]
 
 
 def children(node: Node) -> list[Node] | None:

@@ -5,7 +5,7 @@ import functools
 import msgspec
 import numpy as np
 
-from tensorhold.formats.tree_text import leaf_text
+from tensorhold.formats.tree_text import leaf_start
 from tensorhold.model.checksums import Integers, digest
 from tensorhold.model.inspection import STATUSES, Change, DiffAsk, Leaf, Status
 from tensorhold.model.manifest import Manifest, to_column
@@ -17,7 +17,6 @@ from tensorhold_server.store.inspection.folding import Chunk, Fold
 from tensorhold_server.store.inspection.turns import Turn
 from tensorhold_server.store.inspection.views import View, choose
 
-_VALUE_CHARACTERS = 200
 _CHANGED, _RETYPED, _RESHAPED, _ADDED, _REMOVED, _UNCHANGED = range(len(STATUSES))
 _ABSENT = -1
 
@@ -52,8 +51,7 @@ def _leaf(view: View, position: int) -> Leaf | None:
     if type(node := view.leaves.nodes[position]) is int:
         spec = view.manifest.tensors[node]
         return Leaf(spec.dtype, spec.shape)
-    text = leaf_text(view.source, node)
-    return Leaf(value=text[:_VALUE_CHARACTERS] + "..." * (len(text) > _VALUE_CHARACTERS))
+    return Leaf(value=leaf_start(view.source, node))
 
 
 class Pairing:

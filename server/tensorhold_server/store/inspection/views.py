@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorhold.model import keys
 from tensorhold.model.checksums import Integers
-from tensorhold.model.errors import CorruptError, Error, InvalidDataError, NotFoundError, some
+from tensorhold.model.errors import CorruptError, Error, InvalidDataError, NotFoundError, some_tensors
 from tensorhold.model.inspection import TensorStats
 from tensorhold.model.manifest import PackUse, decode_tree
 from tensorhold.model.service import Opened, Ranges, Service
@@ -160,5 +160,4 @@ class View:
             return lost(self.record.version)
         self.report_damage(self.record.id, use.index.id)
         faulty = self.manifest.keys_in(use, [record])
-        what = "the tensor" if faulty == [""] else some(faulty)
-        return CorruptError(f"{what} in {self.record.version.label} is damaged")
+        return CorruptError(f"{some_tensors(faulty)} in {self.record.version.label} is damaged")
