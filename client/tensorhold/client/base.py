@@ -47,7 +47,7 @@ class BaseClient:
         ca_file = os.path.abspath(os.path.expanduser(ca)) if ca else None
         self._pool, self._transport = transport_for(url, token.strip() or None, ca_file)
         self._timeout = checked_timeout(timeout)
-        self._connections = whole_number("connections", connections, 1) or min(max(os.cpu_count() or 4, 4), 8)
+        self._connections = whole_number("connections", connections, 1) or self._pool.connections
 
     def close(self) -> None:
         """Close the idle connections. The client can still be used."""

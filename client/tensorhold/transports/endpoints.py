@@ -1,6 +1,7 @@
 """A server's URL and token, checked, whatever the transport."""
 
 import contextlib
+import os
 import re
 import ssl
 import urllib.parse
@@ -28,6 +29,9 @@ def _trusting(ca: str | None) -> ssl.SSLContext:
 
 
 class Endpoint(ABC):
+    connections = min(max(os.cpu_count() or 4, 4), 8)
+    """How many packs travel at once, by default."""
+
     def __init__(self, url: str, token: str | None, ca: str | None) -> None:
         try:
             parts = urllib.parse.urlsplit(url)

@@ -16,7 +16,7 @@ import grpc
 from tensorhold.model.errors import Error, InvalidDataError
 from tensorhold.transports import tokens
 from tensorhold.transports.endpoints import MAX_IDLE_SECONDS, Endpoint, target_of
-from tensorhold.transports.grpc_wire import SERVICE
+from tensorhold.transports.grpc_wire import SERVICE, keep_freed_messages
 
 _METHOD = f"/{SERVICE}/Call"
 _OPTIONS = (
@@ -74,10 +74,13 @@ def _close_all(idle: collections.deque[Line]) -> None:
 
 
 class Channels(Endpoint):
+    connections = Endpoint.connections // 2  # each keeps a thread of grpcio busy as well
+
     def __init__(self, url: str, token: str | None, ca: str | None) -> None:
         super().__init__(url, token, ca)
         if self.path:
             raise InvalidDataError(f"a gRPC URL has no path, and {url!r} has")
+        keep_freed_messages()
         self._idle: collections.deque[Line] = collections.deque()
         # Not at exit, when a background save may still be using them.
         weakref.finalize(self, _close_all, self._idle).atexit = False

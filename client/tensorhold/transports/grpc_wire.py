@@ -7,7 +7,7 @@ more, so a message that has nothing else is made and taken apart here.
 from collections.abc import Iterable, Iterator
 
 from tensorhold.model.limits import MIB
-from tensorhold.model.streams import Chunk
+from tensorhold.model.streams import Chunk, scratch
 
 PACKAGE = "tensorhold.v1"
 SERVICE = f"{PACKAGE}.Store"
@@ -15,6 +15,14 @@ CALL_KEY = "tensorhold-call"
 ERROR_KEY = "tensorhold-error"
 MESSAGE_BYTES = MIB
 _DATA_TAG = 1 << 3 | 2
+
+
+def keep_freed_messages() -> None:
+    """Have malloc reuse the memory of messages, whose page faults would cost a third of the time.
+
+    glibc gives free memory back beyond twice the largest block that it has unmapped; see mallopt(3).
+    """
+    scratch(16 * MIB)
 
 
 def _prefix(size: int) -> bytes:

@@ -13,7 +13,7 @@ from tensorhold.formats import protos
 from tensorhold.model import errors
 from tensorhold.model.limits import KIB, MIB
 from tensorhold.transports.endpoints import target_of
-from tensorhold.transports.grpc_wire import CALL_KEY, ERROR_KEY, SERVICE
+from tensorhold.transports.grpc_wire import CALL_KEY, ERROR_KEY, SERVICE, keep_freed_messages
 from tensorhold.transports.wire import CALLS
 from tensorhold_server.grpc.methods import METHODS, Method
 from tensorhold_server.grpc.streams import Stream
@@ -120,6 +120,7 @@ class GrpcPort:
     def __init__(
         self, access: Access, readiness: Readiness, workers: Workers, address: str, port: int, tls: Tls | None
     ) -> None:
+        keep_freed_messages()
         self._server = server = grpc.aio.server(options=_OPTIONS)
         handlers = {name: _handler(name, method, access, workers) for name, method in METHODS.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
