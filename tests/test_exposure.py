@@ -1,5 +1,6 @@
 """TLS on both ports, and what the server refuses to expose."""
 
+import json
 import os
 import pickle
 import ssl
@@ -91,6 +92,34 @@ def test_the_wrong_scheme_is_named_at_once(secured, server, transport):
         tensorhold.Client(plain, token="x").names()
     with pytest.raises(tensorhold.Error, match=f"does not speak TLS; .* {server.urls[transport]}"):
         tensorhold.Client(secure, token="x").names()
+
+
+@TRANSPORTS
+@pytest.mark.parametrize("tls", ["", "s"])
+def test_the_other_transports_port_is_named(secured, server, pem, transport, tls):
+    other = "grpc" if transport == "http" else "http"
+    right = (secured if tls else server).urls[other]
+    with pytest.raises(tensorhold.UnavailableError, match=f"(?i){other} port; .* {right}$"):
+        tensorhold.Client(right.replace(other, transport), token="x", ca=pem / "ca").names()
+
+
+def test_failed_handshakes_leave_the_log_in_its_format(pem, tmp_path):
+    tls = ["--tls-cert", pem / "cert", "--tls-key", pem / "key", "--log-format=json"]
+    command = [COMMAND, "serve", "--data", tmp_path, "--http-port=0", "--grpc-port=0", *tls]
+    environment = {key: value for key, value in os.environ.items() if key != "GRPC_VERBOSITY"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=environment) as running:
+        try:
+            url = json.loads(running.stderr.readline())["grpc_url"]
+            with pytest.raises(tensorhold.Error, match="speaks TLS"):
+                tensorhold.Client(url.replace("s:", ":"), token="x").names()
+        finally:
+            running.terminate()
+        assert [line for line in running.stderr if not line.startswith(b"{")] == []
+
+
+def test_a_token_that_is_not_text_is_refused(server):
+    with pytest.raises(tensorhold.InvalidDataError, match=r"\.secret, not NewToken"):
+        server.client(token=server.client().create_token("read", "a"))
 
 
 def test_a_ca_that_is_none_is_refused(pem):

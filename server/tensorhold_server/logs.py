@@ -1,6 +1,7 @@
 """The log: one line for each event, on standard error."""
 
 import logging
+import os
 import sys
 
 import structlog
@@ -37,6 +38,8 @@ def configure(form: LogFormat, level: LogLevel) -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
+    # gRPC's core writes past all this, in a form of its own, and would tell of each failed handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     of_libraries = logging.StreamHandler()
     formatter = structlog.stdlib.ProcessorFormatter
     of_libraries.setFormatter(formatter(processors=[formatter.remove_processors_meta, *processors]))

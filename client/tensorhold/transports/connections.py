@@ -47,6 +47,7 @@ class Pool(Endpoint):
     def __init__(self, url: str, token: str | None, ca: str | None) -> None:
         super().__init__(url, token, ca)
         self._idle: collections.deque[Connection] = collections.deque()
+        self.has_answered = False
         weakref.finalize(self, _close_all, self._idle)
 
     def take(self, timeout: float) -> Connection:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import ssl
 import urllib.parse
 from abc import ABC, abstractmethod
@@ -82,13 +83,31 @@ class Endpoint(ABC):
 
     def wrong_scheme(self) -> Error | None:
         """An error if the URL is plain, and the port is not."""
-        if not self._tls:
-            with contextlib.suppress(OSError, UnicodeError):
-                ssl.get_server_certificate((self._host, self._port), timeout=_PROBE_SECONDS)
-                return Error(
-                    f"{self.url} speaks TLS; set the server's URL to {self.url.replace(':', 's:', 1)}"
-                )
+        if not self._tls and self.probe_tls() is not None:
+            return Error(f"{self.url} speaks TLS; set the server's URL to {self.url.replace(':', 's:', 1)}")
         return None
+
+    def probe_tls(self) -> str | None:
+        """None if the port does not speak TLS, else "h2" if it takes HTTP/2. Nothing is sent over it."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.set_alpn_protocols(["h2", "http/1.1"])
+        with (
+            contextlib.suppress(OSError, UnicodeError),
+            socket.create_connection((self._host, self._port), _PROBE_SECONDS) as plain,
+            context.wrap_socket(plain, server_hostname=self._host) as link,
+        ):
+            return link.selected_alpn_protocol() or ""
+        return None
+
+    def wrong_port(self, scheme: str) -> Error:
+        """The port seems to speak `scheme`. A proxy in trouble can look the same, so it is tried again."""
+        self.has_connected = False
+        kind = "gRPC" if scheme.startswith("grpc") else "HTTP"
+        return UnavailableError(
+            f"{self.url} seems to be the server's {kind} port; give its other port, or set the server's URL "
+            f"to {scheme}://{target_of(self._host, self._port)}"
+        )
 
     def unreachable(self, why: object) -> UnavailableError:
         if self.has_connected:

@@ -19,6 +19,7 @@ from tensorhold.transports.grpc_channels import Channels
 from tensorhold.transports.remote import RemoteService
 
 _FOREIGN = (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+_NOT_HTTP_2 = re.compile(r"missing selected ALPN|an http1\.x server|Expected SETTINGS frame")
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate")
 
 
@@ -161,5 +162,7 @@ class GrpcService(RemoteService):
             return BY_CODE.get(code, Error)(details)
         if error.code() in _FOREIGN:
             return Error(f"{url} answered {error.code().name}, and not as a Tensorhold server does")
+        if not self._channels.has_connected and _NOT_HTTP_2.search(details):
+            return self._channels.wrong_port("http" if self._channels.probe_tls() is None else "https")
         why = details.rpartition("last error: ")[2]
         return self._channels.untrusted(why) if _UNTRUSTED.search(details) else self._channels.broken(why)

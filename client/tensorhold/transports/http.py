@@ -92,6 +92,7 @@ class HttpService(RemoteService):
         try:
             # If sending failed, the server has probably refused the request, and its answer says why.
             response = link.getresponse()
+            self._pool.has_answered = True
             if response.status == 200:
                 return response
             with response:
@@ -99,7 +100,15 @@ class HttpService(RemoteService):
         except Error:
             raise
         except _NETWORK_ERRORS as error:
-            raise self.explain(failure or error, name) from error
+            raise self._at_grpc_port(error) or self.explain(failure or error, name) from error
+
+    def _at_grpc_port(self, error: BaseException) -> Error | None:
+        """That port answers with a frame of HTTP/2, or with TLS just hangs up, as a dying server does."""
+        if self._pool.has_answered or isinstance(error, TimeoutError):
+            return None
+        if isinstance(error, http.client.BadStatusLine) and error.line.startswith("\0\0"):
+            return self._pool.wrong_port("grpc")
+        return self._pool.wrong_port("grpcs") if self._pool.probe_tls() == "h2" else None
 
     def _refusal(self, response: http.client.HTTPResponse) -> Error:
         answer = response.read(_MAX_PROBLEM_BYTES)
