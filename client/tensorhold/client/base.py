@@ -43,7 +43,9 @@ class BaseClient:
     ) -> None:
         url = server_url(url)
         if not isinstance(token, str | None):
-            raise InvalidDataError(f"token is text, such as a new token's .secret, not {type(token).__name__}")
+            raise InvalidDataError(
+                f"token is text, such as a new token's .secret, not {type(token).__name__}"
+            )
         token = token or os.environ.get("TENSORHOLD_TOKEN", "")
         ca = ca or os.environ.get("TENSORHOLD_CA")
         ca_file = os.path.abspath(os.path.expanduser(ca)) if ca else None

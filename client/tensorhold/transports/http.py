@@ -106,7 +106,7 @@ class HttpService(RemoteService):
         """That port answers with a frame of HTTP/2, or with TLS just hangs up, as a dying server does."""
         if self._pool.has_answered or isinstance(error, TimeoutError):
             return None
-        if isinstance(error, http.client.BadStatusLine) and error.line.startswith("\0\0"):
+        if isinstance(error, http.client.BadStatusLine) and str(error).startswith("\0\0"):
             return self._pool.wrong_port("grpc")
         return self._pool.wrong_port("grpcs") if self._pool.probe_tls() == "h2" else None
 
