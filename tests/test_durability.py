@@ -249,6 +249,14 @@ def test_an_unreadable_file_stops_neither_saves_nor_fsck(start_server, folder):
     assert checked.stdout.startswith("version 1 of 'run' is damaged")
 
 
+def test_fsck_names_no_key_for_a_lone_tensor(start_server):
+    server = start_server()
+    server.client().save(np.ones(100), "run")
+    server.stop()
+    flip_byte(server.files("packs")[0], -10)
+    assert fsck(server).stdout == "version 1 of 'run' is damaged\n"
+
+
 def test_fsck_mends_a_mark_and_lists_strays(start_server):
     server = start_server()
     server.client().save(1, "run")

@@ -132,7 +132,7 @@ def _verify(parts: Parts) -> Iterator[str]:
             if damage[use.index.id]:
                 keys += manifest.keys_in(use, damage[use.index.id])
         if keys and _is_live(parts, record):
-            yield f"{record.version.label} is damaged in {some(keys)}"
+            yield f"{record.version.label} is damaged" + ("" if keys == [""] else f" in {some(keys)}")
     with parts.catalog.writing() as db:
         for pack_id in [pack_id for pack_id, records in damage.items() if records]:
             health.suspect(db, pack_key(pack_id))
