@@ -243,10 +243,12 @@ def test_tokens_are_hashed_unlogged_and_outlive_the_catalog(start_server):
     shutil.copy(server.data / "catalog.db", backup := server.folder / "backup")
     server.start().client(token=kept.secret).names()
     server.client().revoke_token(revoked.secret)
+    assert server.ask("/v1/names", token=revoked.secret)[0] == 401
     server.ask(f"/v1/names?token={kept.secret}", token=f"{kept.secret}x")
     server.ask(f"/v1/tokens?id={kept.secret}", "-X", "DELETE")
     server.stop()
     assert f"token_id={kept.id}" in server.log
+    assert f"token_id={revoked.id}" in server.log
     stored = b"".join(path.read_bytes() for path in server.folder.rglob("*") if path.is_file())
     assert not any(secret.encode() in stored for secret in (kept.secret, revoked.secret, server.token))
 

@@ -39,6 +39,6 @@ class Access:
             return ROOT
         if not token.startswith(SECRET_START):
             raise DeniedError("the token is wrong")
-        grant = await self._workers.ask(self._store.grant_of, digest)
+        # First, so that the log says which token it was that had expired or been revoked.
         structlog.contextvars.bind_contextvars(token_id=id_of(digest))
-        return grant
+        return await self._workers.ask(self._store.grant_of, digest)
