@@ -19,6 +19,7 @@ from benchmarks.cases import (
     startup,
     streaming,
     unchanged,
+    versions,
 )
 from benchmarks.report import Outcome
 
@@ -40,6 +41,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "memory": memory.run,
     "memory-15gb": memory.run_huge,
     "startup": startup.run,
+    "versions": versions.run,
 }
 DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu")]
 CASES_ON_LARGE = {

@@ -6,15 +6,19 @@ compared with the bytes that are really there before it is trusted.
 
 import mmap
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 
-from tensorhold.buffers.host import HostBuffer
+from tensorhold.buffers.host import HostBuffer, StridedBuffer
 from tensorhold.buffers.source import BufferSource
+from tensorhold.formats.transposing import transpose
+from tensorhold.model import dtypes
 from tensorhold.model.errors import InvalidDataError
 from tensorhold.model.limits import BLOCK_BYTES
 from tensorhold.model.source import Readable
@@ -43,8 +47,8 @@ class Input(ABC):
     def _buffer(self, spec: TensorSpec) -> Readable: ...
 
     @abstractmethod
-    def mapped(self, spec: TensorSpec) -> memoryview:
-        """The next elements as memory, for a tensor that must be read out of order."""
+    def column_major(self, spec: TensorSpec) -> Readable:
+        """As `elements`, for those that lie in Fortran's order. The buffer gives them row-major."""
 
     def take(self, count: int, what: str) -> Chunk:
         data = self.peek(count)
@@ -83,9 +87,10 @@ class MemoryInput(Input):
     def _buffer(self, spec: TensorSpec) -> Readable:
         return HostBuffer(self._data[self.position : self.position + spec.nbytes])
 
-    def mapped(self, spec: TensorSpec) -> memoryview:
+    def column_major(self, spec: TensorSpec) -> Readable:
         self.elements(spec)
-        return self._data[self.position - spec.nbytes : self.position]
+        start = self.position - spec.nbytes
+        return StridedBuffer(np.ndarray(spec.shape, dtypes.opaque(spec.width), self._data, start, order="F"))
 
 
 class _FileBuffer(msgspec.Struct, gc=False):
@@ -98,6 +103,17 @@ class _FileBuffer(msgspec.Struct, gc=False):
             if not (count := os.preadv(self.descriptor, [into], self.start + offset)):
                 raise InvalidDataError("the file became shorter while it was read")
             into, offset = into[count:], offset + count
+
+
+class _SpooledBuffer:
+    """It keeps a temporary file, which has no name, for as long as it lives."""
+
+    view = None
+
+    def __init__(self, file: IO[bytes]) -> None:
+        descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        self.copy_out = _FileBuffer(descriptor, 0).copy_out
 
 
 class FileInput(Input):
@@ -115,10 +131,10 @@ class FileInput(Input):
     def _buffer(self, spec: TensorSpec) -> Readable:
         return _FileBuffer(self._descriptor, self.position)
 
-    def mapped(self, spec: TensorSpec) -> memoryview:
+    def column_major(self, spec: TensorSpec) -> Readable:
         self.elements(spec)
-        whole = memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
-        return whole[self.position - spec.nbytes : self.position]
+        whole = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        return MemoryInput(whole, self.position - spec.nbytes).column_major(spec)
 
 
 class _StreamBuffer:
@@ -185,14 +201,15 @@ class StreamInput(Input):
         self._last.view = view
         return True
 
-    def mapped(self, spec: TensorSpec) -> memoryview:
+    def column_major(self, spec: TensorSpec) -> Readable:
         buffer, staging = self.elements(spec), scratch(BLOCK_BYTES)
-        with self._spool() as file:
+        with self._spool() as file, self._spool() as row_major:
             for offset in range(0, spec.nbytes, BLOCK_BYTES):
                 buffer.copy_out(offset, chunk := staging[: spec.nbytes - offset])
                 file.write(chunk)
-            file.seek(0)
-            return FileInput(file).mapped(spec)
+            file.flush()
+            transpose(file, row_major, spec)
+            return _SpooledBuffer(row_major)
 
 
 class InputSource(BufferSource):

@@ -18,7 +18,7 @@ from tensorhold.formats.inputs import Input
 from tensorhold.model import dtypes, keys
 from tensorhold.model.boxes import Shape
 from tensorhold.model.errors import InvalidDataError
-from tensorhold.model.limits import MAX_NESTING, MIB, check_limit
+from tensorhold.model.limits import MAX_NESTING, MAX_RANK, MIB, check_limit
 from tensorhold.model.source import Source, Want
 from tensorhold.model.streams import scratch
 from tensorhold.model.tensors import DenseTensor, SelectedRows, TensorSpec
@@ -49,13 +49,15 @@ def read_state(data: Input, dtype: str | None = None, shape: Shape | None = None
         raise InvalidDataError(f"JSON is limited to {MAX_BYTES:,} bytes; send .npy or raw bytes instead")
     try:
         document = json.loads(text, parse_constant=str, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InvalidDataError(f"the JSON is malformed, or nested more than {MAX_NESTING} deep") from None
+    except ValueError as error:
         raise InvalidDataError(f"the JSON is malformed: {error}") from None
     if not _has_objects(document):
         return _array(document, dtype, shape)
     if shape is not None:
         raise InvalidDataError("shape= is for a JSON array, and this has objects")
-    return _state(document, dtype, None, 0)
+    return _state(document, dtype, ())
 
 
 def _has_objects(value: object) -> bool:
@@ -80,13 +82,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _state(value: Any, dtype: str | None, key: keys.Key, depth: int) -> Any:
-    check_limit("levels of nesting", depth, MAX_NESTING)
+def _state(value: Any, dtype: str | None, path: tuple[str, ...]) -> Any:
+    check_limit("levels of nesting", len(path), MAX_NESTING)
     if isinstance(value, dict) and not ("data" in value and value.keys() & {"dtype", "shape"}):
         entries = zip(value.items(), keys.segments(list(value)), strict=True)
-        return {name: _state(item, dtype, keys.join(key, part), depth + 1) for (name, item), part in entries}
+        return {name: _state(item, dtype, (*path, part)) for (name, item), part in entries}
     if isinstance(value, list) and _has_objects(value):
-        return [_state(item, dtype, keys.join(key, str(at)), depth + 1) for at, item in enumerate(value)]
+        return [_state(item, dtype, (*path, str(at))) for at, item in enumerate(value)]
     try:
         if isinstance(value, list):
             return value if value and all(map(_is_text, value)) else _array(value, dtype, None)
@@ -103,7 +105,7 @@ def _state(value: Any, dtype: str | None, key: keys.Key, depth: int) -> Any:
             return SelectedRows(array, described.rows, described.height)  # type: ignore[arg-type]
         return DenseTensor(array, described.lod) if described.lod else array
     except (InvalidDataError, msgspec.ValidationError) as error:
-        raise InvalidDataError(f"{error}{'' if key is None else f', at {key!r}'}") from None
+        raise InvalidDataError(f"{error}, at {'/'.join(path)!r}" if path else str(error)) from None
 
 
 def _is_text(value: object) -> bool:
@@ -115,7 +117,7 @@ def _array(nested: Any, dtype: str | None, shape: Shape | None) -> NDArray[Any]:
     values = cells.ravel().tolist()
     kinds = set(map(type, values))
     if list in kinds:
-        raise InvalidDataError("the rows of the JSON array differ in length, or it is nested too deep")
+        raise InvalidDataError(f"the rows of the JSON array differ in length, or it is nested too deep for {MAX_RANK} dimensions")
     if odd := [value for value in values if _is_text(value) or value is None or isinstance(value, dict)]:
         raise InvalidDataError(f"the JSON array has {json.dumps(odd[0])[:40]}, which is not a number")
     if bool in kinds and len(kinds) > 1:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tensorhold.buffers.host import StridedBuffer
 from tensorhold.formats.exports import Export, exportable, lone_tensor
 from tensorhold.formats.inputs import Input, InputSource
 from tensorhold.model import dtypes
@@ -29,12 +28,13 @@ class _SwappedBuffer:
         np.frombuffer(into, self._dtype).byteswap(inplace=True)
 
 
-def read_array(data: Input) -> tuple[TensorSpec, Readable]:
+def read_header(data: Input) -> tuple[TensorSpec, bool]:
+    """The array's description, and whether it is column-major."""
     head = io.BytesIO(data.peek(_MAX_HEADER_BYTES))
     try:
         major, _ = npy_format.read_magic(head)
-        read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-        shape, column_major, dtype = read_header(head)
+        parse = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+        shape, column_major, dtype = parse(head)
     except Exception as error:  # the header is Python syntax, which can fail in many ways
         raise InvalidDataError(f"the .npy header is malformed: {str(error)[:200]}") from None
     if dtype.hasobject:
@@ -46,10 +46,13 @@ def read_array(data: Input) -> tuple[TensorSpec, Readable]:
         raise UnsupportedError(f"the dtype {dtype.str} of this .npy cannot be stored{hint}")
     data.take(head.tell(), "the .npy header")
     spec = TensorSpec(dtype.name, tuple(map(int, shape)), traits=() if dtype.isnative else (BIG_ENDIAN,))
-    if column_major and spec.nbytes:
-        return spec, StridedBuffer(np.ndarray(shape, dtype, data.mapped(spec), order="F"))
-    elements = data.elements(spec)
-    return spec, elements if dtype.isnative else _SwappedBuffer(elements, dtype)
+    return spec, column_major
+
+
+def read_array(data: Input) -> tuple[TensorSpec, Readable]:
+    spec, column_major = read_header(data)
+    elements = data.column_major(spec) if column_major and spec.nbytes else data.elements(spec)
+    return spec, _SwappedBuffer(elements, np.dtype(spec.dtype)) if BIG_ENDIAN in spec.traits else elements
 
 
 def read(data: Input) -> Source:

@@ -12,7 +12,7 @@ from tensorhold.buffers.source import BufferSource
 from tensorhold.formats import npy
 from tensorhold.formats.deferred import DeferredBuffer
 from tensorhold.formats.exports import Export, exportable
-from tensorhold.formats.inputs import MemoryInput, StreamInput
+from tensorhold.formats.inputs import InputSource, MemoryInput, StreamInput
 from tensorhold.formats.safetensors import file_keys
 from tensorhold.model.errors import Error, InvalidDataError, UnsupportedError
 from tensorhold.model.source import Readable, Source
@@ -59,7 +59,8 @@ def read(archive: zipfile.ZipFile, size: int) -> Source:
         with _sound(), archive.open(member) as stream:
             header = StreamInput(stream, member.file_size, tempfile.TemporaryFile)  # type: ignore[arg-type]
             try:
-                specs += npy.read(header).tensors
+                spec, _ = npy.read_header(header)
+                specs += InputSource(header, 0, [spec], [header.elements(spec)]).tensors
             except InvalidDataError as error:
                 raise type(error)(f"{member.filename!r}: {error}") from None
         buffers.append(DeferredBuffer(functools.partial(_load, archive, member), specs[-1].nbytes))

@@ -32,7 +32,7 @@ def parameters(program: bytes) -> Parameters:
     try:
         operations = json.loads(program)["program"]["regions"][0]["blocks"][0]["ops"]
         return dict(filter(None, map(_pir_parameter, operations)))
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidDataError(f"the .json is not a Paddle program: {error!r}") from None
 
 

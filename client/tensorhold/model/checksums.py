@@ -2,7 +2,7 @@
 
 import struct
 from bisect import bisect_right
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -42,9 +42,15 @@ def unseal(sealed: bytes, kind: type[T], what: str, damaged: type[Error] = Corru
         raise damaged(f"{what} is damaged: its checksum does not match")
     if version != FORMAT_VERSION:
         raise damaged(f"{what} is damaged, or has format {version} and needs a newer Tensorhold")
+    document: T = decoded(payload, kind, what)
+    return document
+
+
+def decoded(encoded: bytes | memoryview, kind: Any, what: str) -> Any:
+    """MessagePack from outside."""
     try:
-        return msgspec.msgpack.decode(payload, type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.msgpack.decode(encoded, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidDataError(f"{what} is malformed: {error}") from None
 
 

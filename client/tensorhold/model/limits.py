@@ -25,6 +25,8 @@ MAX_LOD_OFFSETS = 2_000_000
 MAX_SELECTED_ROWS = 8_000_000
 MAX_METRICS_BYTES = 64 * KIB
 MAX_TREE_BYTES = 64 * MIB
+MAX_KEY_CHARACTERS = 512 * MIB
+"""Of all keys together, each written out as a path. A tree holds what they share only once."""
 MAX_MANIFEST_BYTES = 256 * MIB
 MAX_PACK_BYTES = 2 * PACK_BYTES
 MAX_VERSION_BYTES = 8 << 40

@@ -8,20 +8,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 
 from tensorhold.model import limits
 from tensorhold.model.boxes import Box, stretched_volume
-from tensorhold.model.checksums import DIGEST_BYTES, Integers, block_counts, blocks_of, digest
+from tensorhold.model.checksums import DIGEST_BYTES, Integers, block_counts, blocks_of, decoded, digest
 from tensorhold.model.errors import InvalidDataError, some
 from tensorhold.model.limits import check_limit
 from tensorhold.model.tensors import TensorSpec
 from tensorhold.model.tree.build import check_grammar
 from tensorhold.model.tree.nodes import Node
-from tensorhold.model.tree.walk import tensor_indexes, tensor_keys
+from tensorhold.model.tree.walk import check_key_lengths, tensor_indexes, tensor_keys
 
 
 def to_column(values: Sequence[int] | Integers) -> bytes:
@@ -43,10 +43,7 @@ def _all_below(values: Integers, limit: int) -> bool:
 
 
 def decode_tree(document: bytes) -> Node:
-    try:
-        return msgspec.msgpack.decode(document)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidDataError(f"the tree is malformed: {error}") from None
+    return decoded(document, Any, "the tree")
 
 
 class Layout(msgspec.Struct, frozen=True, dict=True):
@@ -175,6 +172,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         column = to_column([numbers[id(spec)] for spec in tensors])
         manifest = cls(msgspec.msgpack.encode(tree), list(distinct.values()), column, names, [])
         manifest.check_limits()
+        check_key_lengths(tree)
         return manifest
 
     def with_packs(self, packs: Iterable[PackUse]) -> "Manifest":
@@ -249,6 +247,7 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         )
         trees = [self.tree, *(tree for _, tree in self._rank_trees())]
         check_grammar(trees, len(numbers))
+        check_key_lengths(self.tree)
         used = tensor_indexes(*trees)
         _require(len(used) == len(numbers) and min(used, default=0) == 0, "a tensor is not in the tree")
 

@@ -9,6 +9,7 @@ import msgspec
 from tensorhold.model import errors, inspection
 from tensorhold.model.access import Token, TokenAsk
 from tensorhold.model.boxes import Box
+from tensorhold.model.checksums import decoded
 from tensorhold.model.limits import MAX_MANIFEST_BYTES, check_limit
 from tensorhold.model.manifest import Layout
 from tensorhold.model.meetings import Failure, Seat, Stage, Standing
@@ -98,7 +99,7 @@ def split_pack(call: str, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], 
 def decode_answer(call: str, answer: Chunk, url: str) -> Any:
     try:
         return msgspec.msgpack.decode(answer, type=CALLS[call].result)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise errors.Error(f"{url} does not answer like a Tensorhold server: {error}") from None
 
 
@@ -120,10 +121,7 @@ def read_arguments(call: str, body: Reader) -> tuple[Any, ...]:
 
     (length,) = _LENGTH.unpack(take(_LENGTH.size))
     check_limit("bytes of arguments", length, MAX_MANIFEST_BYTES)
-    try:
-        arguments: tuple[Any, ...] = msgspec.msgpack.decode(take(length), type=CALLS[call].arguments)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise errors.InvalidDataError(f"the arguments of {call} are malformed: {error}") from None
+    arguments: tuple[Any, ...] = decoded(take(length), CALLS[call].arguments, f"the call {call}")
     return arguments
 
 

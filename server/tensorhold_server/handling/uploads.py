@@ -1,5 +1,7 @@
 """A file in: from a request's body to a version."""
 
+import contextlib
+import threading
 from collections.abc import Callable
 
 from tensorhold.formats import dense, json_arrays, npy, raw, safetensors
@@ -17,6 +19,8 @@ from tensorhold_server.handling.queries import UploadQuery
 from tensorhold_server.store import Store
 
 _READERS = {"dense": dense.read, "npy": npy.read, "safetensors": safetensors.read}
+_ONE_LARGE_JSON = threading.Lock()
+"""As objects it takes many times its size, and two threads would parse no faster than one."""
 _THROUGH_PYTHON = "use Python: tensorhold.save(tensorhold.load(FILE), 'th://NAME')"
 _REFUSED_KINDS = {
     "pickle": f"the body is a pickle, such as a .pdparams, which the server never opens; {_THROUGH_PYTHON}",
@@ -55,7 +59,10 @@ def _parse(data: Input, query: UploadQuery) -> Source:
         raise InvalidDataError("the body is empty")
     kind = query.format or _kind(data, described)
     if kind == "json":
-        return live_source(json_arrays.read_state(data, dtype, shape))
+        # The whole body comes first, so that a slow client keeps nobody waiting.
+        is_large = len(data.peek(json_arrays.MAX_BYTES + 1)) > SMALL_BYTES
+        with _ONE_LARGE_JSON if is_large else contextlib.nullcontext():
+            return live_source(json_arrays.read_state(data, dtype, shape))
     if kind == "raw":
         if described is None:
             raise InvalidDataError("raw bytes need both dtype= and shape=")

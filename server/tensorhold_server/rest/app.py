@@ -13,6 +13,7 @@ from tensorhold_server.handling.readiness import Readiness
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest.calls import call_route
 from tensorhold_server.rest.data import data_routes
+from tensorhold_server.rest.description import completed
 from tensorhold_server.rest.events import event_routes
 from tensorhold_server.rest.gate import Gate, problem
 from tensorhold_server.rest.listings import listing_routes
@@ -40,6 +41,7 @@ def create_app(access: Access, readiness: Readiness, workers: Workers) -> FastAP
     app.include_router(token_routes(workers))
     app.include_router(monitoring_routes(readiness, workers))
     app.add_middleware(Gate, access=access)
+    app.openapi = completed(app.openapi)  # type: ignore[method-assign]
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(_: Request, error: RequestValidationError) -> Response:

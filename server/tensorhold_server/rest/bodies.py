@@ -68,7 +68,7 @@ class _MultipartReader:
         self._ended = False
         self._found: list[memoryview] = []
         self._ready = ChunkReader([])
-        if not 0 < len(boundary) <= 70:
+        if not re.fullmatch(rb"[ -~]{1,70}", boundary):
             raise InvalidDataError("the multipart body has no valid boundary")
         self._parser = MultipartParser(
             boundary,

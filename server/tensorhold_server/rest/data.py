@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from tensorhold_server.handling.queries import DeleteQuery, DownloadQuery, UploadQuery
 from tensorhold_server.handling.workers import Workers
 from tensorhold_server.rest import downloads, uploads
+from tensorhold_server.rest.description import GIVES_FILE, TAKES_FILE
 from tensorhold_server.rest.exchange import Threaded
 from tensorhold_server.rest.gate import Admitted
 from tensorhold_server.rest.listings import as_json
@@ -16,8 +17,8 @@ from tensorhold_server.rest.listings import as_json
 def data_routes(workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1/data")
 
-    @router.put("/{name:path}", status_code=201)
-    @router.post("/{name:path}", status_code=201)
+    @router.put("/{name:path}", status_code=201, openapi_extra=TAKES_FILE)
+    @router.post("/{name:path}", status_code=201, openapi_extra=TAKES_FILE)
     async def put(
         store: Admitted, name: str, request: Request, query: Annotated[UploadQuery, Query()]
     ) -> Response:
@@ -27,8 +28,8 @@ def data_routes(workers: Workers) -> APIRouter:
         receive = functools.partial(uploads.receive, store, draft, query, request.headers)
         return Threaded(workers, lambda exchange: as_json(receive(exchange), 201))
 
-    @router.head("/{name:path}")
-    @router.get("/{name:path}")
+    @router.head("/{name:path}", responses=GIVES_FILE)
+    @router.get("/{name:path}", responses=GIVES_FILE)
     async def get(
         store: Admitted, name: str, request: Request, query: Annotated[DownloadQuery, Query()]
     ) -> Response:

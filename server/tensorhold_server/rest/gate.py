@@ -26,13 +26,16 @@ from tensorhold_server.handling.visits import ID_KEY, Visit
 from tensorhold_server.rest.protocol import Link
 from tensorhold_server.store import Store
 
-_PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json")
+PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json")
+_MAX_DETAIL_CHARACTERS = 6000
 _STORE = "tensorhold.store"
 _OUTCOMES: dict[int, type[Error]] = {kind.status: kind for kind in (NotFoundError, UnavailableError)}
 _LOOPBACK = re.compile(r"(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 
 
 def problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    if len(detail) > _MAX_DETAIL_CHARACTERS:  # it quotes the input, and ends with the cause or the way out
+        detail = f"{detail[: _MAX_DETAIL_CHARACTERS // 2]} ... {detail[-_MAX_DETAIL_CHARACTERS // 2 :]}"
     document = msgspec.json.encode(Problem(HTTPStatus(status).phrase, status, detail, code))
     return Response(document + b"\n", status, headers, PROBLEM_MEDIA_TYPE)
 
@@ -98,7 +101,7 @@ class Gate:
     async def _admit(self, scope: Scope, headers: Headers) -> None:
         if self._access.is_open:
             _refuse_other_sites(headers)
-        if scope["path"] not in _PUBLIC_PATHS:
+        if scope["path"] not in PUBLIC_PATHS:
             scope[_STORE] = await self._access.store_for(headers.get("authorization", ""))
         # The router would drop a trailing newline, and take the rest for another name.
         if not scope["path"].isprintable():

@@ -42,12 +42,15 @@ class LendingProtocol(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         try:
             self._parse(data)
+            is_valid = True
         except httptools.HttpParserError:
-            self.send_400_response("This is not a valid HTTP/1.1 request.")
+            is_valid = False
         if self._head_timer:
             self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response("The request's headers are too long.")
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's URL and headers are over {_MAX_HEAD_BYTES:,} bytes.")
+        elif not is_valid:
+            self.send_400_response("This is not a valid HTTP/1.1 request.")
 
     def _parse(self, data: bytes) -> None:
         while True:
@@ -70,6 +73,10 @@ class LendingProtocol(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         self._head_arrived()
+        # A head that comes in one read has not been counted.
+        if (size := len(self.url) + sum(len(name) + len(value) for name, value in self.headers)) > _MAX_HEAD_BYTES:
+            self._head_bytes = size
+            raise httptools.HttpParserError
         super().on_headers_complete()
         self.cycle.scope["extensions"] = {_EXTENSION: {"link": Link(self)}}
 

@@ -7,6 +7,7 @@ import msgspec
 from sqlalchemy import Connection
 
 from tensorhold.model.checksums import seal_uncopied
+from tensorhold.model.checksums import decoded
 from tensorhold.model.errors import ConflictError, DeadlineError, Error, InvalidDataError, UnavailableError
 from tensorhold.model.held import pieces_in
 from tensorhold.model.manifest import PackIndex
@@ -24,10 +25,7 @@ _encode = msgspec.msgpack.encode
 
 
 def _decode(message: bytes, kind: Any) -> Any:
-    try:
-        return msgspec.msgpack.decode(message, type=kind)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidDataError(f"a rank's message is malformed: {error}") from None
+    return decoded(message, kind, "a rank's message")
 
 
 def _seated(db: Connection, nonce: str) -> tuple[SeatRow, Meeting]:

@@ -7,7 +7,9 @@ import contextlib
 import itertools
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tensorhold.model.checksums import DIGEST_BYTES, digest
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
 from tensorhold.model.manifest import PackIndex, to_column
 from tensorhold.model.parallel import run_all
@@ -22,7 +24,6 @@ _TRUST_SECONDS = 24 * 3600
 
 
 def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
-    homes, records = np.full(len(pieces), NEW), np.zeros(len(pieces), np.int64)
     with parts.catalog.reading() as db:
         draft = uploads.draft_of(db, upload)
         base = versions.latest_alike(db, draft.name, durable=draft.durable)
@@ -31,31 +32,35 @@ def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
     except (CorruptError, InvalidDataError) as error:
         log.error("cannot reuse a damaged version", error=str(error))
         indexes = []
+    if not (indexes and pieces):
+        return Reuse([], to_column(np.full(len(pieces), NEW)), to_column(np.zeros(len(pieces), np.int64)))
 
-    unplaced = set(pieces)
-    candidates: list[tuple[PackIndex, dict[bytes, int]]] = []
-    scattered: set[bytes] = set()
+    # All in columns with an entry for each distinct piece: there may be a million.
+    distinct, positions = np.unique(_keys(pieces), return_inverse=True)
+    homes, records = np.full(len(distinct), NEW), np.zeros(len(distinct), np.int64)
+    candidates: list[PackIndex] = []
     for index in indexes:
-        digests = index.record_digests()
-        if unplaced.isdisjoint(digests):
-            continue
-        wanted = [record for record, digest in enumerate(digests) if digest in unplaced]
-        found = {digests[record]: record for record in wanted}
+        keys = _keys(index.record_digests())
+        found = np.searchsorted(distinct, keys).clip(max=len(distinct) - 1)
+        wanted = np.flatnonzero((distinct[found] == keys) & (homes[found] < 0))
         # Holding a pack for less than half of it would let waste pile up.
         if 2 * index.layout.sizes[wanted].sum() >= index.layout.sizes.sum():
-            candidates.append((index, found))
-            unplaced -= found.keys()
+            homes[found[wanted]], records[found[wanted]] = len(candidates), wanted
+            candidates.append(index)
         else:
-            scattered |= found.keys()
+            homes[found[wanted]] = SCATTERED
 
-    usable = _hold_intact(parts, upload, base, [index for index, _ in candidates]) if base else set()
-    chosen = [(index, found) for index, found in candidates if index.id in usable]
-    places = dict.fromkeys(scattered, (SCATTERED, 0))
-    for home, (_, found) in enumerate(chosen):
-        places.update({digest: (home, record) for digest, record in found.items()})
-    if places:
-        homes, records = np.array([places.get(piece, (NEW, 0)) for piece in pieces]).T
-    return Reuse([index for index, _ in chosen], to_column(homes), to_column(records))
+    usable = _hold_intact(parts, upload, base, candidates) if base else set()
+    is_usable, held = np.array([index.id in usable for index in candidates], bool), homes >= 0
+    homes[held] = np.where(is_usable, is_usable.cumsum() - 1, NEW)[homes[held]]
+    chosen = list(itertools.compress(candidates, is_usable))
+    return Reuse(chosen, to_column(homes[positions]), to_column(records[positions]))
+
+
+def _keys(pieces: list[bytes]) -> NDArray[np.bytes_]:
+    """One checksum for each piece. The seed keeps a long piece apart from one that holds its checksums."""
+    keys = (piece if len(piece) == DIGEST_BYTES else digest(piece, 1) for piece in pieces)
+    return np.fromiter(keys, f"S{DIGEST_BYTES}", len(pieces))
 
 
 def _hold_intact(parts: Parts, upload: Upload, base: Record, indexes: list[PackIndex]) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tensorhold.model import keys
 from tensorhold.model.errors import NotFoundError
+from tensorhold.model.limits import MAX_KEY_CHARACTERS, check_limit
 from tensorhold.model.tree.build import build_keys
 from tensorhold.model.tree.nodes import MAPPINGS, SKIPPED, Node, children, with_children
 
@@ -42,6 +43,23 @@ def tensor_indexes(*roots: Node) -> set[int]:
         found.update([child for child in nodes if type(child) is int])
         pending += [below for child in nodes if type(child) is list and (below := children(child))]
     return found
+
+
+def check_key_lengths(root: Node) -> None:
+    """One long key above many values is a small tree, whose keys no memory could hold."""
+    total, pending = 0, [(root, 0)]
+    while pending:
+        node, length = pending.pop()
+        below = children(node) or []
+        total += length * len(below)
+        check_limit("characters in all keys, written as paths", total, MAX_KEY_CHARACTERS)
+        if list in map(type, below):
+            names = node[1] if node[0] in MAPPINGS else range(len(below))
+            pending += [
+                (child, length + 1 + len(str(name)))
+                for name, child in zip(names, below, strict=True)
+                if type(child) is list and children(child)
+            ]
 
 
 def _all_keys(node: Node, key: keys.Key) -> Iterator[str]:
