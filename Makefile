@@ -10,7 +10,7 @@ CHECKERS := $(abspath $(VENV))/checkers
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks retention watch)
 
-.PHONY: demo serve test test-gpu lint protos bench clean
+.PHONY: demo serve test test-gpu fuzz lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,12 @@ test: export PATH := $(PATH):$(CHECKERS)/bin
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
+
+# FUZZ_SECONDS is for each parser. An input that fails is kept in build/fuzz.
+fuzz: FUZZ_SECONDS ?= 20
+fuzz: $(VENV)/.needs-test
+	$(BIN)/python -m tests.fuzzing --seconds $(FUZZ_SECONDS)
+	$(BIN)/python -m pytest --long --capture=no --timeout=1800 $(patsubst %,tests/test_%.py,openapi limits crowd links)
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python

@@ -25,6 +25,7 @@ _numbers = itertools.count()
 def pytest_addoption(parser):
     parser.addoption("--transport", choices=["http", "grpc"], default="http", help="what the clients speak")
     parser.addoption("--cluster", action="store_true", help="test on two servers, PostgreSQL and S3")
+    parser.addoption("--long", action="store_true", help="run the tests of inputs and load at length")
 
 
 def pytest_configure(config):
@@ -33,6 +34,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
+        if item.get_closest_marker("long") and not config.option.long:
+            return False
         is_for_clusters = item.path.name.startswith("test_cluster")
         if is_for_clusters or not config.option.cluster:
             return is_for_clusters == config.option.cluster
@@ -93,6 +96,11 @@ def start_server(tmp_path):
 def client(server):
     with server.client() as connected:
         yield connected
+
+
+@pytest.fixture
+def is_long(request):
+    return request.config.option.long
 
 
 @pytest.fixture

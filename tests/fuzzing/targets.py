@@ -79,13 +79,13 @@ def _upload(format_name, data):
     query, outcomes = UploadQuery(format=format_name), []
     for body in (StreamInput(_trickled(data), None, tempfile.TemporaryFile), MemoryInput(data)):
         try:
-            outcomes.append(_contents(source := uploads._parse(body, query)))
+            outcomes.append(_contents(uploads._parse(body, query)))
         except Error:
             outcomes.append(None)
     assert outcomes[0] == outcomes[1]
     if outcomes[0] is None:
         raise InvalidDataError("both refuse it")
-    _export(source)
+    _export(uploads._parse(MemoryInput(data), query))
 
 
 def _load(source):

@@ -13,7 +13,7 @@ from tensorhold.model.errors import InvalidDataError, UnsupportedError
 from tensorhold.model.source import Readable, Source
 from tensorhold.model.tensors import BIG_ENDIAN, TensorSpec
 
-_MAX_HEADER_BYTES = 10_016  # NumPy's own limit, and what comes before the text
+_MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 
 
 class _SwappedBuffer:
@@ -30,9 +30,11 @@ class _SwappedBuffer:
 
 def read_header(data: Input) -> tuple[TensorSpec, bool]:
     """The array's description, and whether it is column-major."""
-    head = io.BytesIO(data.peek(_MAX_HEADER_BYTES))
+    head = io.BytesIO(start := bytes(data.peek(_MAX_HEADER_BYTES + 16)))
     try:
         major, _ = npy_format.read_magic(head)
+        if int.from_bytes(start[8 : 10 if major == 1 else 12], "little") > _MAX_HEADER_BYTES:
+            raise ValueError(f"the header is over {_MAX_HEADER_BYTES:,} bytes")
         parse = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
         shape, column_major, dtype = parse(head)
     except Exception as error:  # the header is Python syntax, which can fail in many ways

@@ -92,7 +92,8 @@ def is_upset_since(db: Connection, seen: Due) -> bool:
     return bool(db.scalar(select(_r.upsets).where(_r.name == seen.name)) != seen.upsets)
 
 
-def settle(db: Connection, seen: Due, *, finished: bool) -> None:
+def settle(db: Connection, seen: Due, *, finished: bool) -> Due:
     """It counts as an upset, which voids the choice of any other server that is applying the rule too."""
     left = _r.pending - (seen.pending if finished else 0)
     db.execute(rules.update().where(_r.name == seen.name).values(pending=left, upsets=_r.upsets + 1))
+    return seen._replace(upsets=seen.upsets + 1)

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, MetaData, SmallInteger, Table, Text
+from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, MetaData, SmallInteger, Table, Text, text
 
 
 class VersionState(IntEnum):
@@ -27,6 +27,7 @@ class BlobState(IntEnum):
 
 
 metadata = MetaData()
+_PLACED = text("place IS NOT NULL")
 
 names = Table(
     "names",
@@ -54,7 +55,7 @@ versions = Table(
     Column("faulty_keys", LargeBinary),
     Column("place", Text),  # in memory, as it was asked for; null is the disk
     Column("durable", SmallInteger, nullable=False, server_default="1"),
-    Index("versions_by_place", "place", "state"),
+    Index("versions_by_place", "state", "name", "place", sqlite_where=_PLACED, postgresql_where=_PLACED),
     Index("versions_by_health", "health", "state", "created"),
     Index("versions_by_holder", "holder"),
     Index("versions_by_number", "name", "state", "number"),

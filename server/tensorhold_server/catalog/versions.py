@@ -94,12 +94,14 @@ _BY_NUMBER = _LIVE.where(_v.number == bindparam("number"))
 _LATEST = _NEWEST.limit(1)
 _LATEST_OF_STEP = _NEWEST.where(_v.step == bindparam("step")).limit(1)
 _ENTRIES = _NEWEST.with_only_columns(*(_v[field] for field in Entry._fields))
+# They all have a place. Ordered by the bare number, they would be looked for among all of the name's versions.
+_MEMORY_ONLY = _LIVE.where(_v.place > "", _v.durable == 0).order_by(-_v.number)
 _OF_KIND = {
     Kind.STEPPED: _ENTRIES.where(_v.durable == 1, _v.step.is_not(None)),
     Kind.STEPLESS: _ENTRIES.where(_v.durable == 1, _v.step.is_(None)),
-    Kind.MEMORY_ONLY: _ENTRIES.where(_v.durable == 0),
+    Kind.MEMORY_ONLY: _MEMORY_ONLY.with_only_columns(*_ENTRIES.selected_columns),
 }
-_LATEST_ALIKE = _NEWEST.where(_v.durable == bindparam("durable")).limit(1)
+_LATEST_ALIKE = {True: _NEWEST.where(_v.durable == 1).limit(1), False: _MEMORY_ONLY.limit(1)}
 _PLACED = _RECORDS.where(_v.place > "", _v.state == VersionState.LIVE)
 _PLACED_OF_NAME = _PLACED.where(_v.name == bindparam("name"))
 _UNSCANNED = _RECORDS.where(_v.health == Health.UNSCANNED, _v.state == VersionState.LIVE)
@@ -127,7 +129,7 @@ def find(db: Connection, ref: Ref) -> Record | None:
 
 
 def latest_alike(db: Connection, name: str, *, durable: bool) -> Record | None:
-    return _record(db.execute(_LATEST_ALIKE, {"name": name, "durable": int(durable)}).first())
+    return _record(db.execute(_LATEST_ALIKE[durable], {"name": name}).first())
 
 
 def placed(db: Connection, name: str | None = None) -> list[Record]:

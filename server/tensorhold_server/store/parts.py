@@ -15,7 +15,8 @@ from tensorhold.model.manifest import Manifest
 from tensorhold.model.versions import Version
 from tensorhold_server.blobs import PACKS, Blob, Blobs
 from tensorhold_server.catalog.database import Catalog
-from tensorhold_server.catalog.versions import Record
+from tensorhold_server.catalog.rules import Due
+from tensorhold_server.catalog.versions import Entry, Record
 from tensorhold_server.placement.memory import Memory
 from tensorhold_server.placement.sharing import Lender
 from tensorhold_server.settings import Settings
@@ -43,6 +44,8 @@ class Parts:
     placing_waiting: threading.Event = field(default_factory=threading.Event)
     displaced: SimpleQueue[str] = field(default_factory=SimpleQueue)
     """Versions that newer ones replaced. Their tombstones need not delay a save."""
+    rotating: dict[str, tuple[Due, list[Entry]]] = field(default_factory=dict)
+    """By name, what a rule has chosen and the collector has yet to delete."""
     marks_missing: bool = False
     disagreement: str | None = None
     """How the catalog and storage differ, if they do. Nothing is then written or collected."""

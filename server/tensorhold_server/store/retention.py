@@ -89,25 +89,36 @@ def enforce_rules(parts: Parts, now: float) -> bool:
     """Apply the rules of some names on which something has changed. Returns whether there is more to do."""
     with parts.catalog.reading() as db:
         due = rules.due(db, _NAMES_AT_ONCE)
-    unfinished = [_enforce(parts, each, now) for each in due]
+    begun, parts.rotating = parts.rotating, {}
+    unfinished = [_enforce(parts, *_choice(parts, each, begun.get(each.name)), now) for each in due]
     return any(unfinished) or len(due) == _NAMES_AT_ONCE
 
 
-def _enforce(parts: Parts, due: rules.Due, now: float) -> bool:
-    # A name may have 100,000 versions, so saves must not have to wait for the choice.
+def _choice(
+    parts: Parts, due: rules.Due, begun: tuple[rules.Due, list[Entry]] | None
+) -> tuple[rules.Due, list[Entry]]:
+    """A name may have 100,000 versions, so saves do not wait for the choice, and one serves all batches."""
+    if begun and begun[0].upsets == due.upsets:
+        return begun
     with parts.catalog.reading(at_one_moment=True) as db:
         keep = rules.keep_of(db, due.name)
-        surplus = policy.surplus_by_rule(versions.entries(db, due.name, Kind.STEPPED), keep) if keep else []
+        return due, policy.surplus_by_rule(versions.entries(db, due.name, Kind.STEPPED), keep) if keep else []
+
+
+def _enforce(parts: Parts, due: rules.Due, surplus: list[Entry], now: float) -> bool:
     with parts.catalog.writing() as db:
         if rules.is_upset_since(db, due):
             return True
-        surplus = _unheld(db, due.name, surplus, now)
-        deleted = _delete(parts, db, surplus[-_BATCH:], now)
-        rules.settle(db, due, finished=len(surplus) <= _BATCH)
+        batch, keep = _unheld(db, due.name, surplus[-_BATCH:], now), rules.keep_of(db, due.name)
+        del surplus[-_BATCH:]
+        deleted = _delete(parts, db, batch, now)
+        due = rules.settle(db, due, finished=not surplus)
+    if surplus:
+        parts.rotating[due.name] = due, surplus
     if deleted:
         marks.leave(parts, deleted=deleted)
-        log.info("rotated out", name=due.name, versions=[it.number for it in surplus[-_BATCH:]], rule=keep)
-    return len(surplus) > _BATCH
+        log.info("rotated out", name=due.name, versions=[it.number for it in batch], rule=keep)
+    return bool(surplus)
 
 
 def _unheld(db: Connection, name: str, entries: list[Entry], now: float) -> list[Entry]:
