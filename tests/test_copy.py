@@ -124,7 +124,7 @@ def test_a_damaged_version_is_named_and_the_rest_are_copied(cli, start_server, c
     flip_byte(source.files("packs")[0], -10)
     source.client().save({"w": noise(2, 1)}, name, step=2)
     assert "TENSORHOLD_FROM_TOKEN" in cli("copy", "--all", "--from", source.url, code=4).err
-    (tmp_path / "token").write_text(f"{source.token}\n")
+    (tmp_path / "token").write_text(f"{source.token}\r\n", "utf-8-sig")
     ran = cli("copy", "--all", "--from", source.url, "--from-token-file", tmp_path / "token", code=6)
     assert "version 1 (step 1), which is damaged: 'w'" in ran.err
     assert [it.step for it in client.versions(name)] == [2]

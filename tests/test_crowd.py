@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,8 +25,10 @@ def usage(server):
 
 def connections(server):
     """The descriptors that clients cause. The catalog keeps some of its own once it has needed them."""
-    folder = f"/proc/{server.process.pid}/fd"
-    links = [os.path.realpath(f"{folder}/{number}") for number in os.listdir(folder)]
+    links = []
+    for entry in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(entry))
     return sum(any(part in link for part in ("socket:", "/packs/", "/unfinished/")) for link in links)
 
 

@@ -9,6 +9,7 @@ import pytest
 import trustme
 
 import tensorhold
+from tensorhold.transports import tokens
 from tests.servers import COMMAND, Server
 
 STATE = np.arange(5_000_000, dtype=np.float32)
@@ -101,3 +102,22 @@ def test_without_a_token_only_this_host_and_no_foreign_page_is_served(start_serv
 def test_a_token_file_may_come_from_any_editor(start_server, tmp_path):
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsesame\r\n")
     assert start_server(token=None, admin_token_file=tmp_path / "token").client(token="sesame").names() == []
+
+
+def test_files_and_settings_may_come_from_windows(start_server, pem, tmp_path, monkeypatch):
+    for name in ("ca", "cert", "key"):
+        (tmp_path / name).write_text((pem / name).read_text(), "utf-8-sig", newline="\r\n")
+    (data := tmp_path / "data").mkdir()
+    (data / "token").write_text("secret\r\n", "utf-8-sig")
+    files = {f"tls_{name}": f"{tmp_path / name}\r" for name in ("cert", "key")}
+    server = start_server(data=data, token=None, log_level="INFO\r", log_format="logfmt ", **files)
+    monkeypatch.setenv("TENSORHOLD_CA", f"{tmp_path / 'ca'}\r")
+    for transport in ("http", "grpc"):
+        assert server.client(transport, token="secret").names() == []
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("secret", "utf-16"), ("one\ntwo", "utf-8")])
+def test_a_token_file_that_is_unclear_is_named(tmp_path, text, encoding):
+    (tmp_path / "token").write_text(text, encoding)
+    with pytest.raises(tensorhold.InvalidDataError, match=r"token must have .* on one line, saved as UTF-8"):
+        tokens.read(tmp_path / "token")

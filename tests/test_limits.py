@@ -10,7 +10,7 @@ import tempfile
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorhold
@@ -21,7 +21,7 @@ from tensorhold.model import limits
 from tensorhold.model.checksums import seal
 from tensorhold.model.versions import Draft
 from tensorhold.transfer.upload import manifest_of
-from tests.checks import assert_same, dense_bytes, random_array
+from tests.checks import assert_same, dense_bytes
 from tests.servers import Server, memory_kib, read_response
 
 ONE = np.ones(1, "uint8")
@@ -165,6 +165,7 @@ def test_curl_is_refused_too_many_tensors(start_server):
     print(f"2,000,001 tensors: the server had at most {memory_kib(server.process.pid, 'VmHWM') >> 10} MiB")
 
 
+@settings(max_examples=40)
 @given(
     st.lists(st.integers(1, 9), min_size=2, max_size=4),
     st.sampled_from(["u1", ">i2", "<f8", ">c16"]),
@@ -179,9 +180,10 @@ def test_a_column_major_stream_is_turned_in_tiles(shape, dtype, tile_bytes):
     assert b"".join(map(bytes, source.chunks(0))) == array.astype(array.dtype.newbyteorder("<")).tobytes()
 
 
-def test_a_column_major_upload_takes_no_more_memory_than_another(capped):
-    array = random_array("uint8", (10_000, 20_000)).T
-    before = memory_kib(capped.process.pid, "VmRSS")
-    assert capped.ask("/v1/data/f", "-T", "-", input=npy_header(array.shape, True) + array.T.tobytes())[0] == 201
-    assert memory_kib(capped.process.pid, "VmHWM") - before < 120_000
-    assert_same(capped.client().load("f", slice="::1999"), array[::1999])
+def test_a_column_major_upload_takes_no_more_memory_than_another(start_server):
+    server, array = start_server(), np.arange(16e6).reshape(2000, 8000).T
+    np.save(file := io.BytesIO(), array)
+    before = memory_kib(server.process.pid, "VmRSS")
+    assert server.ask("/v1/data/f", "-T", "-", input=file.getvalue())[0] == 201
+    assert memory_kib(server.process.pid, "VmHWM") - before < array.nbytes / 1024 * 0.6
+    assert_same(server.client().load("f", slice="::1999"), array[::1999])

@@ -61,10 +61,12 @@ def _explained() -> Iterator[None]:
 
 
 def _admin_token(file: Path | None) -> str | None:
+    from tensorhold.transports import tokens
+
     given = os.environ.get("TENSORHOLD_ADMIN_TOKEN", "").strip()
     if file and given:
         raise InvalidDataError("there is both TENSORHOLD_ADMIN_TOKEN and a file with one; leave one out")
-    if file and not (given := file.read_text("utf-8-sig", "replace").strip()):
+    if file and not (given := tokens.read(file)):
         raise InvalidDataError(f"{file} has no token in it")
     return given or None
 
@@ -89,8 +91,8 @@ def serve(
     admin_token_file: Annotated[
         Path | None, _file("ADMIN_TOKEN_FILE", "A file with the server's token.")
     ] = None,
-    log_format: Annotated[LogFormat, _option("LOG_FORMAT", "Of the log's lines.")] = _DEFAULTS.log_format,
-    log_level: Annotated[LogLevel, _option("LOG_LEVEL", "debug logs each request.")] = _DEFAULTS.log_level,
+    log_format: Annotated[LogFormat, _option("LOG_FORMAT", "Of the log's lines.", case_sensitive=False)] = _DEFAULTS.log_format,
+    log_level: Annotated[LogLevel, _option("LOG_LEVEL", "debug logs each request.", case_sensitive=False)] = _DEFAULTS.log_level,
     read_grace: Annotated[
         float, _seconds("READ_GRACE", "How long a deleted version stays for those who are reading it.")
     ] = _DEFAULTS.read_grace,

@@ -49,7 +49,8 @@ class _Server(uvicorn.Server):
 def _own_token(path: Path) -> str:
     """The token in this file, which is made if it is missing and only its owner can read."""
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
-        if not (token := file.read().strip()):
+        if not (token := tokens.read(path)):
+            file.truncate()
             print(token := secrets.token_urlsafe(32), file=file, flush=True)
             os.fsync(file.fileno())
     return token

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorhold.model.errors import InvalidDataError
+from tensorhold.transports.endpoints import pem_in
 
 
 class Tls(NamedTuple):
@@ -21,7 +22,7 @@ def load(certificate: Path, key: Path) -> Tls:
 
     try:
         tls = Tls(
-            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), key.read_bytes(), certificate.read_bytes()
+            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), pem_in(key), pem_in(certificate)
         )
         tls.context.load_cert_chain(certificate, key, refuse_password)
     except ssl.SSLError as error:

@@ -31,12 +31,12 @@ def _options():
     return parser.parse_args()
 
 
-def _import_guided():
+def _import_guided(guided):
     """atheris can only instrument whole packages, and all of ours would take long."""
     from tests.fuzzing.targets import TARGETS
 
     for name, module in list(sys.modules.items()):
-        if name.startswith(tuple(_GUIDED)):
+        if name.startswith(tuple(guided)):
             for value in list(vars(module).values()):
                 members = vars(value).values() if isinstance(value, type) else [value]
                 for function in members:
@@ -72,7 +72,7 @@ def _fuzz(name, make_target, options, folder):
 def main():
     options, failed = _options(), False
     options.findings.mkdir(parents=True, exist_ok=True)
-    targets = _import_guided()
+    targets = _import_guided(_GUIDED if options.runs else [*_GUIDED, "tensorhold_server.store"])
     warnings.simplefilter("error")  # input must not make the library print
     for name in options.parsers or targets:
         folder = Path(tempfile.mkdtemp(prefix="fuzz-"))

@@ -41,6 +41,9 @@ def _changed(document, chance):
     value, roll = holder[key], chance.random()
     if type(value) is bytes and roll < 0.9:
         holder[key] = _changed_bytes(value, chance)
+    elif value in ([], None) and roll < 0.7:
+        other = chance.choice(_NUMBERS + _OTHERS)
+        holder[key] = other if value is None else [other]
     elif type(value) is int and roll < 0.7:
         holder[key] = chance.choice(_NUMBERS)
     elif roll < 0.3:

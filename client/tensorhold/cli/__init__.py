@@ -101,5 +101,7 @@ def application() -> typer.Typer:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # An environment file from Windows leaves "\r" on each value, which would make a folder another one.
+    os.environ.update({name: it.strip() for name, it in os.environ.items() if name.startswith("TENSORHOLD_")})
     with failures.reported():
         application()(arguments, prog_name="tensorhold")

@@ -41,6 +41,7 @@ def copy(
         TENSORHOLD_FROM_TOKEN=... tensorhold copy llama/ --prefix --from http://old-host:7470
     """
     from tensorhold.client.base import server_url
+    from tensorhold.transports import tokens
     from tensorhold.transfer.copying import copy_name
 
     if bool(names) == everything:
@@ -75,7 +76,7 @@ def _side(side: str, url: str | None, token_file: Path | None) -> Iterator["Clie
     from tensorhold.client.base import server_url
 
     variable = f"TENSORHOLD_{side.upper()}_TOKEN"
-    token = token_file.read_text(errors="replace") if token_file else os.environ.get(variable)
+    token = tokens.read(token_file) if token_file else os.environ.get(variable)
     # A blank token is none, so TENSORHOLD_TOKEN goes to the usual server alone.
     with connect(url, token=token or (None if server_url(url) == server_url(None) else " ")) as client:
         try:

@@ -43,7 +43,7 @@ class BaseClient:
     ) -> None:
         url = server_url(url)
         token = token or os.environ.get("TENSORHOLD_TOKEN", "")
-        ca = ca or os.environ.get("TENSORHOLD_CA")
+        ca = ca or os.environ.get("TENSORHOLD_CA", "").strip()
         ca_file = os.path.abspath(os.path.expanduser(ca)) if ca else None
         self._pool, self._transport = transport_for(url, token.strip() or None, ca_file)
         self._timeout = checked_timeout(timeout)

@@ -96,7 +96,7 @@ def _state(value: Any, dtype: str | None, path: tuple[str, ...]) -> Any:
             raise InvalidDataError("a number does not fit float64")
         if not isinstance(value, dict):
             return _NOT_FINITE.get(value, value)
-        described = msgspec.convert(value, _Described)
+        described = msgspec.convert(value, _Described, strict=False)  # some writers put 3.0 for 3
         own = described.dtype and dtypes.parse(described.dtype)
         if own and dtype and own != dtype:
             raise InvalidDataError(f"dtype={dtype} contradicts the JSON's own {own}")

@@ -50,7 +50,7 @@ def _detect() -> tuple[int, int]:
 
 
 def _launch(size: object) -> str:
-    if chosen := os.environ.get("TENSORHOLD_RUN_ID"):
+    if chosen := os.environ.get("TENSORHOLD_RUN_ID", "").strip():
         return chosen
     # Each node's agent counts its own restarts, so the count is the same everywhere only on one node.
     one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"

@@ -1,10 +1,12 @@
 """A server's URL and token, checked, whatever the transport."""
 
+import codecs
 import contextlib
 import re
 import ssl
 import urllib.parse
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Self
 
 from tensorhold.model.errors import DeadlineError, DeniedError, Error, InvalidDataError, UnavailableError
@@ -17,6 +19,11 @@ _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 7471, "grpcs": 443}
 
 def target_of(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def pem_in(path: str | Path) -> bytes:
+    """For gRPC, which unlike OpenSSL does not skip a byte-order mark."""
+    return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
 def _trusting(ca: str | None) -> ssl.SSLContext:

@@ -8,14 +8,13 @@ import socket
 import ssl
 import time
 import weakref
-from pathlib import Path
 from typing import ClassVar
 
 import grpc
 
 from tensorhold.model.errors import Error, InvalidDataError
 from tensorhold.transports import tokens
-from tensorhold.transports.endpoints import MAX_IDLE_SECONDS, Endpoint, target_of
+from tensorhold.transports.endpoints import MAX_IDLE_SECONDS, Endpoint, pem_in, target_of
 from tensorhold.transports.grpc_wire import SERVICE
 
 _METHOD = f"/{SERVICE}/Call"
@@ -40,7 +39,7 @@ class Line:
         else:
             # The roots that https:// trusts, rather than those that come with grpcio.
             roots = ca or ssl.get_default_verify_paths().cafile
-            credentials = grpc.ssl_channel_credentials(Path(roots).read_bytes() if roots else None)
+            credentials = grpc.ssl_channel_credentials(pem_in(roots) if roots else None)
             options = (*_OPTIONS, ("grpc.ssl_target_name_override", tls_name))
             self._channel = grpc.secure_channel(target, credentials, options)
         self.target = target

@@ -15,6 +15,16 @@ from pathlib import Path
 
 import platformdirs
 
+from tensorhold.model.errors import InvalidDataError
+
+
+def read(path: Path) -> str:
+    """The token in a file that any editor may have saved, or "" if it is blank."""
+    token = path.read_text("utf-8-sig", "replace").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidDataError(f"{path} must have a token of printable ASCII on one line, saved as UTF-8")
+    return token
+
 
 def _file_for(address: str, port: int) -> Path:
     # Hosts may share a home folder.

@@ -102,7 +102,8 @@ _OF_KIND = {
     Kind.MEMORY_ONLY: _MEMORY_ONLY.with_only_columns(*_ENTRIES.selected_columns),
 }
 _LATEST_ALIKE = {True: _NEWEST.where(_v.durable == 1).limit(1), False: _MEMORY_ONLY.limit(1)}
-_PLACED = _RECORDS.where(_v.place > "", _v.state == VersionState.LIVE)
+# The order makes SQLite take the index of placed versions, and not read every live one.
+_PLACED = _RECORDS.where(_v.place > "", _v.state == VersionState.LIVE).order_by(_v.name)
 _PLACED_OF_NAME = _PLACED.where(_v.name == bindparam("name"))
 _UNSCANNED = _RECORDS.where(_v.health == Health.UNSCANNED, _v.state == VersionState.LIVE)
 _LAST_NUMBER = select(names.c.last_number).where(names.c.name == bindparam("name"))

@@ -1,6 +1,7 @@
 """The gRPC server, with health and reflection. It shares the HTTP port's event loop and threads."""
 
 import asyncio
+import logging
 import re
 import urllib.parse
 from typing import Any
@@ -49,6 +50,11 @@ _STATUSES = {
 _HEALTH_SECONDS = 2
 _MAX_DETAIL_BYTES = 6 * KIB
 """A message travels percent-encoded in the trailers, which clients may refuse from 8 KiB on."""
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """grpcio logs a traceback when a client that had stalled hangs up before it gets its status."""
+    return not (record.exc_info and "SendStatusFromServerOperation" in str(record.exc_info[1]))
 
 
 def _detail(error: errors.Error) -> str:
@@ -120,6 +126,7 @@ class GrpcPort:
     def __init__(
         self, access: Access, readiness: Readiness, workers: Workers, address: str, port: int, tls: Tls | None
     ) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         self._server = server = grpc.aio.server(options=_OPTIONS)
         handlers = {name: _handler(name, method, access, workers) for name, method in METHODS.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
