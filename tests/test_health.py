@@ -230,3 +230,13 @@ def test_the_server_scans_by_itself_and_versions_stay_equal(server, client, name
     assert saved[0] != saved[1]
     info = server.ask(f"/v1/info/{name}")[1]
     assert (info["health"], info["faulty_keys"]) == ("nan", ["w"])
+
+
+def test_a_cursor_cannot_skip_what_a_search_has_to_read(store):
+    save(store, 1)
+    bad = save(store, 2, BAD)
+    for cursor in (Search(bad.id, 1), Search(bad.id, -1), Search(rejected=[2**63])):
+        with pytest.raises(tensorhold.InvalidDataError):
+            store.search(Ref("run"), cursor)
+    scan(store)
+    assert store.search(Ref("run"), Search(bad.id, 1)).found.step == 1

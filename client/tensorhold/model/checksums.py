@@ -2,6 +2,7 @@
 
 import struct
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ from tensorhold.model.errors import CorruptError, Error, InvalidDataError
 from tensorhold.model.limits import BLOCK_BYTES
 
 Integers = NDArray[np.int64]
+Identities = NDArray[np.bytes_]
 T = TypeVar("T")
 
 DIGEST_BYTES = 16
@@ -52,6 +54,11 @@ def decoded(encoded: bytes | memoryview, kind: Any, what: str) -> Any:
         return msgspec.msgpack.decode(encoded, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidDataError(f"{what} is malformed: {error}") from None
+
+
+def identities_of(pieces: Iterable[bytes]) -> Identities:
+    """A column with a checksum of each piece's checksums."""
+    return np.fromiter(map(digest, pieces), f"S{DIGEST_BYTES}")
 
 
 def block_counts(sizes: Integers) -> Integers:

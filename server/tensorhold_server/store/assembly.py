@@ -5,21 +5,17 @@ There may be a million pieces, so they are columns here, in which a checksum of 
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorhold.model.checksums import DIGEST_BYTES, Integers, digest, unseal
+from tensorhold.model.checksums import Identities, Integers, identities_of, unseal
 from tensorhold.model.errors import InvalidDataError, some
 from tensorhold.model.held import Holdings, pieces_in
 from tensorhold.model.manifest import Manifest, PackIndex, PackUse, from_column, to_column
 from tensorhold.model.meetings import Holding
 from tensorhold.model.merge import Merged, merge
 from tensorhold.model.service import NEW, SCATTERED, Reuse
-
-Identities = NDArray[Any]
 
 
 class Plan(msgspec.Struct):
@@ -38,16 +34,12 @@ def _checked_holding(sealed: bytes) -> Holding:
     return holding
 
 
-def _identities(digests: Iterable[bytes]) -> Identities:
-    return np.fromiter(map(digest, digests), f"S{DIGEST_BYTES}")
-
-
 def gather(sealed_holdings: Iterable[bytes]) -> tuple[Merged, list[Identities]]:
     """The merged version, and each rank's pieces."""
     holdings, held = Holdings(), []
     for holding in map(_checked_holding, sealed_holdings):
         holdings.add(holding)
-        held.append(_identities(piece.digests for piece in holding.pieces))
+        held.append(identities_of(piece.digests for piece in holding.pieces))
     return merge(holdings), held
 
 
@@ -55,7 +47,7 @@ def share_out(held: Sequence[Identities], merged: Merged, reuse: Reuse) -> Itera
     """For each rank, its new and its unchanged pieces to send. Equal bytes go once, from the least busy."""
     homes, tensors = from_column(reuse.pack_column), merged.manifest.tensors
     sizes = np.fromiter((tensors[it.tensor].size_of(it.box) for it in pieces_in(merged.pieces)), np.int64)
-    identities = _identities(piece.digests for piece in pieces_in(merged.pieces))
+    identities = identities_of(piece.digests for piece in pieces_in(merged.pieces))
     wanted = np.sort(np.unique(identities, return_index=True)[1])
     wanted = wanted[np.isin(homes[wanted], (NEW, SCATTERED))]
     identities = identities[wanted]
@@ -82,8 +74,8 @@ def _places(indexes: Sequence[PackIndex], merged: Merged) -> tuple[Integers, Int
     """The pack and the record of each piece."""
     for index in indexes:
         index.layout.check()
-    stored = _identities(digests for index in indexes for digests in index.record_digests())
-    wanted = _identities(piece.digests for piece in pieces_in(merged.pieces))
+    stored = identities_of(digests for index in indexes for digests in index.record_digests())
+    wanted = identities_of(piece.digests for piece in pieces_in(merged.pieces))
     order = stored.argsort(kind="stable")
     stored.sort()
     found = stored.searchsorted(wanted, "right") - 1

@@ -7,9 +7,8 @@ import contextlib
 import itertools
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorhold.model.checksums import DIGEST_BYTES, digest
+from tensorhold.model.checksums import identities_of
 from tensorhold.model.errors import CorruptError, InvalidDataError, NotFoundError
 from tensorhold.model.manifest import PackIndex, to_column
 from tensorhold.model.parallel import run_all
@@ -36,11 +35,11 @@ def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
         return Reuse([], to_column(np.full(len(pieces), NEW)), to_column(np.zeros(len(pieces), np.int64)))
 
     # All in columns with an entry for each distinct piece: there may be a million.
-    distinct, positions = np.unique(_keys(pieces), return_inverse=True)
+    distinct, positions = np.unique(identities_of(pieces), return_inverse=True)
     homes, records = np.full(len(distinct), NEW), np.zeros(len(distinct), np.int64)
     candidates: list[PackIndex] = []
     for index in indexes:
-        keys = _keys(index.record_digests())
+        keys = identities_of(index.record_digests())
         found = np.searchsorted(distinct, keys).clip(max=len(distinct) - 1)
         wanted = np.flatnonzero((distinct[found] == keys) & (homes[found] < 0))
         # Holding a pack for less than half of it would let waste pile up.
@@ -55,12 +54,6 @@ def find_reusable(parts: Parts, upload: Upload, pieces: list[bytes]) -> Reuse:
     homes[held] = np.where(is_usable, is_usable.cumsum() - 1, NEW)[homes[held]]
     chosen = list(itertools.compress(candidates, is_usable))
     return Reuse(chosen, to_column(homes[positions]), to_column(records[positions]))
-
-
-def _keys(pieces: list[bytes]) -> NDArray[np.bytes_]:
-    """One checksum for each piece. The seed keeps a long piece apart from one that holds its checksums."""
-    keys = (piece if len(piece) == DIGEST_BYTES else digest(piece, 1) for piece in pieces)
-    return np.fromiter(keys, f"S{DIGEST_BYTES}", len(pieces))
 
 
 def _hold_intact(parts: Parts, upload: Upload, base: Record, indexes: list[PackIndex]) -> set[str]:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from tensorhold.model.errors import Error, InvalidDataError, UnhealthyError
 from tensorhold.model.service import Search
-from tensorhold.model.versions import Ref, Version, faults_of
+from tensorhold.model.versions import Ref, Version, faults_of, whole_number
 from tensorhold_server.catalog import versions
 from tensorhold_server.catalog.schema import Health
 from tensorhold_server.store.examination import Examination
@@ -23,17 +23,21 @@ _SKIPPED_TOLD = 100
 
 def search_on(parts: Parts, ref: Ref, search: Search) -> Search:
     parts.require_agreement()
-    if search.packs_read < 0:
-        raise InvalidDataError("a search cannot have read fewer than no packs")
+    for number in search.rejected:
+        whole_number("a rejected version", number, 1)
     with parts.catalog.reading(at_one_moment=True) as db:
         # It stays with its candidate, or a stream of commits could keep it from ever finishing.
         record = versions.find(db, Ref(ref.name, id=search.candidate)) if search.candidate else None
+        if record and record.health == Health.NAN:  # in a pack that the cursor may have passed
+            record = None
         position = search.packs_read if record else 0
         record = record or versions.newest_without_nan(db, ref, search.rejected)
         if record is None:
             raise _nothing_healthy(parts, db, ref)
     with parts.activity.on(record.id):
         examination, deadline = Examination(parts, record), time.monotonic() + ROUND_SECONDS
+        if position and examination.verdict is None and not 0 < position < len(examination.packs):
+            raise InvalidDataError(f"a search cannot go on at pack {position:,} of {len(examination.packs):,}")
         while examination.verdict is None:
             examination.read(position, _PACKS_AT_ONCE)
             position += _PACKS_AT_ONCE
