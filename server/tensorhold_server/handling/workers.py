@@ -4,6 +4,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import ctypes
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +20,8 @@ CHECK_SECONDS = 0.5
 _STOPPING_IDLE_SECONDS = 1.0
 _QUICK_THREADS = 32
 _TRANSFER_THREADS = 512
+_CROWD = 32
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 @dataclass
@@ -64,13 +68,39 @@ class _Threads(ThreadPoolExecutor):
         return super().submit(contextvars.copy_context().run, job, *arguments, **options)
 
 
+class _Transfers(_Threads):
+    """glibc keeps the buffers that a crowd has freed, and the next crowd touches others. So trim after one."""
+
+    def __init__(self) -> None:
+        super().__init__(_TRANSFER_THREADS, thread_name_prefix="transfer")
+        self._lock = threading.Lock()
+        self._running = self._most = 0
+
+    def submit(self, job: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        return super().submit(self._counted, job, *arguments, **options)
+
+    def _counted(self, job: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+        with self._lock:
+            self._running += 1
+            self._most = max(self._most, self._running)
+        try:
+            return job(*arguments, **options)
+        finally:
+            with self._lock:
+                self._running -= 1
+                if has_left := self._most >= _CROWD and self._running <= self._most // _CROWD:
+                    self._most = self._running
+            if has_left:
+                _trim_heap(0)
+
+
 class Workers:
     """Transfers wait on clients, so they have threads of their own and cannot starve the quick calls."""
 
     def __init__(self, idle_seconds: float) -> None:
         self.patience = Patience(idle_seconds)
         self.quick = _Threads(_QUICK_THREADS, thread_name_prefix="quick")
-        self.transfers = _Threads(_TRANSFER_THREADS, thread_name_prefix="transfer")
+        self.transfers = _Transfers()
 
     def ask(self, job: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         """Run a job that waits on no client."""
