@@ -84,15 +84,23 @@ def _seconds(action, *arguments, **options):
 
 def _work(server, link, transport, mebibytes):
     def connect():
-        return tensorhold.Client(f"{transport}://{FAR}:{server.ports[transport]}", token=server.token, timeout=6)
+        return tensorhold.Client(
+            f"{transport}://{FAR}:{server.ports[transport]}", token=server.token, timeout=6
+        )
 
     def fresh():
         return np.frombuffer(os.urandom(mebibytes << 20), "uint8")
 
     with connect() as client:
         client.save(1, "small")
-        figures = {"small save": _seconds(client.save, 2, "small"), "small load": _seconds(client.load, "small")}
-        figures |= {"save": _seconds(client.save, fresh(), transport), "load": _seconds(client.load, transport)}
+        figures = {
+            "small save": _seconds(client.save, 2, "small"),
+            "small load": _seconds(client.load, "small"),
+        }
+        figures |= {
+            "save": _seconds(client.save, fresh(), transport),
+            "load": _seconds(client.load, transport),
+        }
     for step, fault in enumerate(("reset", "silence")):
         link.faults, state = [fault], fresh()
         with connect() as client:
@@ -106,7 +114,9 @@ def _work(server, link, transport, mebibytes):
 
 
 def main(folder, transport, mebibytes):
-    with Server(Path(folder), prefix=["unshare", "--net"], host="0.0.0.0", insecure=1, idle_timeout=4) as server:
+    with Server(
+        Path(folder), prefix=["unshare", "--net"], host="0.0.0.0", insecure=1, idle_timeout=4
+    ) as server:
         figures = _work(server, Link(server.process.pid), transport, int(mebibytes))
         # The server never heard that the silent connections ended.
         eventually(lambda: not server.files("unfinished") and len(server.files("manifests")) == 5)

@@ -42,7 +42,10 @@ def gather(server, count, stack, label):
     """Half on each port, and of each kind in turn."""
     kinds = zip(*map(itertools.cycle, crowds.KINDS.values()), strict=False)
     chosen = itertools.islice(itertools.chain.from_iterable(kinds), count)
-    crowd = [stack.enter_context(contextlib.closing(kind(server, f"{label}/{at}"))) for at, kind in enumerate(chosen)]
+    crowd = [
+        stack.enter_context(contextlib.closing(kind(server, f"{label}/{at}")))
+        for at, kind in enumerate(chosen)
+    ]
     for member in crowd:
         next(member)
     return crowd
@@ -78,7 +81,9 @@ def test_clients_that_stall_for_good_are_dropped_on_both_ports(start_server):
     with contextlib.ExitStack() as stack:
         gather(server, 10, stack, "stalled")
         # The request for the metrics is one.
-        eventually(lambda: b"under_way 1.0" in server.curl("/metrics").stdout and server.bulk_files() == stored, 60)
+        eventually(
+            lambda: b"under_way 1.0" in server.curl("/metrics").stdout and server.bulk_files() == stored, 60
+        )
 
 
 def test_a_crowd_that_saves_and_loads_at_one_moment_is_all_served(start_server, is_long):

@@ -18,7 +18,9 @@ from tests.fuzzing import seeds
 def test_only_our_errors_escape_the_parsers(tmp_path):
     command = [sys.executable, "-m", "tests.fuzzing", "--runs=400", "--seed=1", f"--findings={tmp_path}"]
     environment = {**os.environ, "PYTHONHASHSEED": "0"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "pickle: 400 inputs" in done.stdout
 

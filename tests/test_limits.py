@@ -95,7 +95,9 @@ def test_python_refuses_what_is_past_a_limit(capped, case):
 def test_python_refuses_too_many_tensors(capped, monkeypatch, is_long):
     if not is_long:
         monkeypatch.setattr(limits, "MAX_TENSORS", 100)
-    with pytest.raises(tensorhold.InvalidDataError, match=f"tensors: {limits.MAX_TENSORS + 1:,}, and the limit"):
+    with pytest.raises(
+        tensorhold.InvalidDataError, match=f"tensors: {limits.MAX_TENSORS + 1:,}, and the limit"
+    ):
         capped.client().save(list(np.zeros((limits.MAX_TENSORS + 1, 1), "uint8")), "past")
 
 

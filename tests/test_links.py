@@ -13,11 +13,22 @@ ISOLATED = ["unshare", "--net", "--map-root-user"]
 
 
 def test_a_save_commits_once_and_a_load_is_exact_across_a_bad_link(tmp_path, is_long):
-    options = {"env": {**os.environ, "PATH": f"{os.environ['PATH']}:/usr/sbin"}, "cwd": Path(__file__).parents[1]}
+    options = {
+        "env": {**os.environ, "PATH": f"{os.environ['PATH']}:/usr/sbin"},
+        "cwd": Path(__file__).parents[1],
+    }
     probe = subprocess.run([*ISOLATED, "ip", "tuntap", "add", "probe", "mode", "tun"], **options)
     require(probe.returncode == 0, "it needs network namespaces, /dev/net/tun and iproute2")
     for transport in ("http", "grpc") if is_long else (Server.transport,):
-        command = [*ISOLATED, sys.executable, "-m", "tests.links", tmp_path, transport, "256" if is_long else "4"]
+        command = [
+            *ISOLATED,
+            sys.executable,
+            "-m",
+            "tests.links",
+            tmp_path,
+            transport,
+            "256" if is_long else "4",
+        ]
         figures = json.loads(subprocess.check_output(command, **options))
         print(f"{transport}, in seconds: {figures}")
         assert figures["small load"] >= 2 * ONE_WAY_SECONDS

@@ -43,7 +43,9 @@ def test_the_description_says_which_routes_need_the_token(server):
     assert description["components"]["securitySchemes"] == {"token": {"type": "http", "scheme": "bearer"}}
     for path, operations in description["paths"].items():
         if operation := operations.get("get"):
-            denied = server.curl(path.format(name="x"), "-o", "/dev/null", "-w", "%{http_code}", token="wrong")
+            denied = server.curl(
+                path.format(name="x"), "-o", "/dev/null", "-w", "%{http_code}", token="wrong"
+            )
             assert (denied.stdout == b"401") == bool(operation["security"]), path
             assert list(operation["responses"]["4XX"]["content"]) == ["application/problem+json"]
     assert '"422"' not in json.dumps(description)
@@ -58,7 +60,10 @@ def test_every_answer_is_as_described_and_none_is_a_failure(start_server, tmp_pa
     command += ["--warnings=off", "--suppress-health-check=all", "--request-timeout=60", "--no-color"]
     quick = ["--phases=fuzzing", "--max-examples=4", "--seed=1"]
     # The routes that remove come last, so that the others have something to work on.
-    long = [["--phases=coverage,fuzzing", "-n", "100", f"--{which}-method=DELETE"] for which in ("exclude", "include")]
+    long = [
+        ["--phases=coverage,fuzzing", "-n", "100", f"--{which}-method=DELETE"]
+        for which in ("exclude", "include")
+    ]
     for options in long if is_long else [quick]:
         with server.client() as client:
             for step in (1, 2):

@@ -1,4 +1,4 @@
-"""A name with 100,000 versions against one with 1,000: what one version costs must not depend on the others."""
+"""A name with 100,000 versions against one with 1,000: the cost of each must not depend on the others."""
 
 import os
 import statistics
@@ -85,7 +85,9 @@ def measure(folder: Path, count: int) -> tuple[dict[str, float], int]:
         }.items():
             seconds[metric] = statistics.median(timed(action)[0] for _ in range(REPEATS))
         seconds[RULE], _ = timed(rotate)
-        return {metric: seconds[metric] for metric in CONSTANT + LINEAR}, machine.memory_use("VmHWM", server.pid)
+        return {metric: seconds[metric] for metric in CONSTANT + LINEAR}, machine.memory_use(
+            "VmHWM", server.pid
+        )
 
 
 def run(bench: Bench) -> report.Outcome:
@@ -104,4 +106,6 @@ def run(bench: Bench) -> report.Outcome:
         for metric, factor in factors.items()
     ]
     times = report.figure_table(TITLE, figures, report.milliseconds)
-    return report.Outcome(f"{times}\n{report.figure_table('Its peak memory', peaks, report.megabytes)}", targets)
+    return report.Outcome(
+        f"{times}\n{report.figure_table('Its peak memory', peaks, report.megabytes)}", targets
+    )

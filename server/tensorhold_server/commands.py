@@ -91,8 +91,12 @@ def serve(
     admin_token_file: Annotated[
         Path | None, _file("ADMIN_TOKEN_FILE", "A file with the server's token.")
     ] = None,
-    log_format: Annotated[LogFormat, _option("LOG_FORMAT", "Of the log's lines.", case_sensitive=False)] = _DEFAULTS.log_format,
-    log_level: Annotated[LogLevel, _option("LOG_LEVEL", "debug logs each request.", case_sensitive=False)] = _DEFAULTS.log_level,
+    log_format: Annotated[
+        LogFormat, _option("LOG_FORMAT", "Of the log's lines.", case_sensitive=False)
+    ] = _DEFAULTS.log_format,
+    log_level: Annotated[
+        LogLevel, _option("LOG_LEVEL", "debug logs each request.", case_sensitive=False)
+    ] = _DEFAULTS.log_level,
     read_grace: Annotated[
         float, _seconds("READ_GRACE", "How long a deleted version stays for those who are reading it.")
     ] = _DEFAULTS.read_grace,

@@ -21,9 +21,7 @@ def load(certificate: Path, key: Path) -> Tls:
         )
 
     try:
-        tls = Tls(
-            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), pem_in(key), pem_in(certificate)
-        )
+        tls = Tls(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), pem_in(key), pem_in(certificate))
         tls.context.load_cert_chain(certificate, key, refuse_password)
     except ssl.SSLError as error:
         why = "do not belong together" if error.reason else "are not a certificate and its key in PEM form"

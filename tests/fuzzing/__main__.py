@@ -13,7 +13,12 @@ from pathlib import Path
 
 import atheris
 
-_GUIDED = ["tensorhold.formats", "tensorhold.model", "tensorhold.transports.wire", "tensorhold_server.rest.bodies"]
+_GUIDED = [
+    "tensorhold.formats",
+    "tensorhold.model",
+    "tensorhold.transports.wire",
+    "tensorhold_server.rest.bodies",
+]
 _GUIDED += ["tensorhold_server.rest.conditions", "tensorhold_server.handling.uploads"]
 _BOUNDS = ["-timeout=20", "-rss_limit_mb=1000", "-max_len=20000"]
 _ADDRESS_SPACE = 4 << 30

@@ -51,7 +51,11 @@ JSON = [
 ]
 
 _noted = np.ones(2, np.dtype("u2", metadata={"tensorhold": {"dtype": "bfloat16", "lod": [[0, 2]]}}))
-_pieces = {"a": ARRAY[0], "b": ARRAY[1], "UnpackBigParamInfor@@": {"w": {"OriginShape": (2, 2), "slices": "ab"}}}
+_pieces = {
+    "a": ARRAY[0],
+    "b": ARRAY[1],
+    "UnpackBigParamInfor@@": {"w": {"OriginShape": (2, 2), "slices": "ab"}},
+}
 _named = {"w": _noted, "v": ARRAY, "u": ARRAY + 1, "StructuredToParameterName@@": {"w": "linear_0.w_0"}}
 PICKLES = [pickle.dumps(state, 4) for state in (TREE, _pieces, _named, ("name", ARRAYS[1]))]
 PICKLES += [pickle.dumps(_named, protocol) for protocol in (2, 3, 5)]

@@ -132,7 +132,9 @@ def _choice(data):
             with_lod = walk.subtree(_SOURCE.tree, "more/0")
             _export(narrowed(_SOURCE, with_lod, None, None, slices.parse_sequences(text)))
         case b"s":
-            _contents(uploads._parse(MemoryInput(b"[1, 2]"), UploadQuery(shape=str(slices.parse_shape(text)))))
+            _contents(
+                uploads._parse(MemoryInput(b"[1, 2]"), UploadQuery(shape=str(slices.parse_shape(text))))
+            )
         case b"k":
             walk.subtree(_SOURCE.tree, text)
         case b"g":

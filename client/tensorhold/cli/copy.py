@@ -41,7 +41,6 @@ def copy(
         TENSORHOLD_FROM_TOKEN=... tensorhold copy llama/ --prefix --from http://old-host:7470
     """
     from tensorhold.client.base import server_url
-    from tensorhold.transports import tokens
     from tensorhold.transfer.copying import copy_name
 
     if bool(names) == everything:
@@ -74,6 +73,7 @@ def copy(
 @contextlib.contextmanager
 def _side(side: str, url: str | None, token_file: Path | None) -> Iterator["Client"]:
     from tensorhold.client.base import server_url
+    from tensorhold.transports import tokens
 
     variable = f"TENSORHOLD_{side.upper()}_TOKEN"
     token = tokens.read(token_file) if token_file else os.environ.get(variable)

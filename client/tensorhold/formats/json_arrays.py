@@ -117,7 +117,9 @@ def _array(nested: Any, dtype: str | None, shape: Shape | None) -> NDArray[Any]:
     values = cells.ravel().tolist()
     kinds = set(map(type, values))
     if list in kinds:
-        raise InvalidDataError(f"the rows of the JSON array differ in length, or it is nested too deep for {MAX_RANK} dimensions")
+        raise InvalidDataError(
+            f"the rows of the JSON array differ in length, or it is nested too deep for {MAX_RANK} dimensions"
+        )
     if odd := [value for value in values if _is_text(value) or value is None or isinstance(value, dict)]:
         raise InvalidDataError(f"the JSON array has {json.dumps(odd[0])[:40]}, which is not a number")
     if bool in kinds and len(kinds) > 1:

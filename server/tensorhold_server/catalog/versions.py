@@ -94,7 +94,7 @@ _BY_NUMBER = _LIVE.where(_v.number == bindparam("number"))
 _LATEST = _NEWEST.limit(1)
 _LATEST_OF_STEP = _NEWEST.where(_v.step == bindparam("step")).limit(1)
 _ENTRIES = _NEWEST.with_only_columns(*(_v[field] for field in Entry._fields))
-# They all have a place. Ordered by the bare number, they would be looked for among all of the name's versions.
+# They all have a place. Ordered by the bare number, they would be looked for among all the name's.
 _MEMORY_ONLY = _LIVE.where(_v.place > "", _v.durable == 0).order_by(-_v.number)
 _OF_KIND = {
     Kind.STEPPED: _ENTRIES.where(_v.durable == 1, _v.step.is_not(None)),

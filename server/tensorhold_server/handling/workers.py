@@ -69,7 +69,7 @@ class _Threads(ThreadPoolExecutor):
 
 
 class _Transfers(_Threads):
-    """glibc keeps the buffers that a crowd has freed, and the next crowd touches others. So trim after one."""
+    """glibc keeps the buffers that a crowd has freed, and the next crowd touches others. So trim it."""
 
     def __init__(self) -> None:
         super().__init__(_TRANSFER_THREADS, thread_name_prefix="transfer")

@@ -22,7 +22,9 @@ def completed(describe: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, 
         document = describe()
         components = document.setdefault("components", {})
         components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        (problem,), own = msgspec.json.schema_components([Problem], ref_template="#/components/schemas/{name}")
+        (problem,), own = msgspec.json.schema_components(
+            [Problem], ref_template="#/components/schemas/{name}"
+        )
         schemas = components["schemas"] = components.get("schemas", {}) | own
         # FastAPI's own answer to a bad parameter is never sent.
         for unused in ("HTTPValidationError", "ValidationError"):

@@ -84,7 +84,9 @@ class LendingProtocol(HttpToolsProtocol):
             return
         self._head_arrived()
         # A head that comes in one read has not been counted.
-        if (size := len(self.url) + sum(len(name) + len(value) for name, value in self.headers)) > _MAX_HEAD_BYTES:
+        if (
+            size := len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+        ) > _MAX_HEAD_BYTES:
             self._head_bytes = size
             raise httptools.HttpParserError
         super().on_headers_complete()

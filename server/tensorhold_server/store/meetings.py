@@ -6,8 +6,7 @@ from typing import Any, cast
 import msgspec
 from sqlalchemy import Connection
 
-from tensorhold.model.checksums import seal_uncopied
-from tensorhold.model.checksums import decoded
+from tensorhold.model.checksums import decoded, seal_uncopied
 from tensorhold.model.errors import ConflictError, DeadlineError, Error, InvalidDataError, UnavailableError
 from tensorhold.model.held import pieces_in
 from tensorhold.model.manifest import PackIndex

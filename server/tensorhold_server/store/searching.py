@@ -37,7 +37,9 @@ def search_on(parts: Parts, ref: Ref, search: Search) -> Search:
     with parts.activity.on(record.id):
         examination, deadline = Examination(parts, record), time.monotonic() + ROUND_SECONDS
         if position and examination.verdict is None and not 0 < position < len(examination.packs):
-            raise InvalidDataError(f"a search cannot go on at pack {position:,} of {len(examination.packs):,}")
+            raise InvalidDataError(
+                f"a search cannot go on at pack {position:,} of {len(examination.packs):,}"
+            )
         while examination.verdict is None:
             examination.read(position, _PACKS_AT_ONCE)
             position += _PACKS_AT_ONCE

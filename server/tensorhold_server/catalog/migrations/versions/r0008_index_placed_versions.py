@@ -11,5 +11,9 @@ def upgrade() -> None:
     placed = text("place IS NOT NULL")
     op.drop_index("versions_by_place", "versions")
     op.create_index(
-        "versions_by_place", "versions", ["state", "name", "place"], sqlite_where=placed, postgresql_where=placed
+        "versions_by_place",
+        "versions",
+        ["state", "name", "place"],
+        sqlite_where=placed,
+        postgresql_where=placed,
     )
