@@ -227,18 +227,19 @@ def finished(call: Callable[..., T | Pending], refs: list[Ref], ask: object) -> 
     return answer
 
 
-def stats_pages(service: Inspecting, ref: Ref, ask: StatsAsk) -> Iterator[StatsPage]:
-    page: StatsPage = finished(service.stats, [ref], ask)
+def stats_pages(stats: Callable[..., StatsPage | Pending], ref: Ref, ask: StatsAsk) -> Iterator[StatsPage]:
+    page: StatsPage = finished(stats, [ref], ask)
     yield page
     while page.next is not None:
-        yield (page := finished(service.stats, pinned(page.version), _from(ask, page.next)))
+        yield (page := finished(stats, pinned(page.version), _from(ask, page.next)))
 
 
-def diff_pages(service: Inspecting, old: Ref, new: Ref, ask: DiffAsk) -> Iterator[DiffPage]:
-    page: DiffPage = finished(service.diff, [old, new], ask)
+def diff_pages(diff: Callable[..., DiffPage | Pending], refs: list[Ref], ask: DiffAsk) -> Iterator[DiffPage]:
+    """The references are the old version's and the new one's."""
+    page: DiffPage = finished(diff, refs, ask)
     yield page
     while page.next is not None:
-        yield (page := finished(service.diff, pinned(page.old, page.new), _from(ask, page.next)))
+        yield (page := finished(diff, pinned(page.old, page.new), _from(ask, page.next)))
 
 
 def history_points(service: Inspecting, ref: Ref, ask: HistoryAsk) -> Iterator[Point]:
