@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import ctypes
+import gc
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -68,8 +69,13 @@ class _Threads(ThreadPoolExecutor):
         return super().submit(contextvars.copy_context().run, job, *arguments, **options)
 
 
+def _give_back_memory() -> None:
+    gc.collect()  # the error of a broken transfer is in a cycle with the frames that hold its buffers
+    _trim_heap(0)  # glibc would keep them, and the next crowd would touch others
+
+
 class _Transfers(_Threads):
-    """glibc keeps the buffers that a crowd has freed, and the next crowd touches others. So trim it."""
+    """A moment after a crowd has left, the memory that it took goes back to the system."""
 
     def __init__(self) -> None:
         super().__init__(_TRANSFER_THREADS, thread_name_prefix="transfer")
@@ -91,7 +97,9 @@ class _Transfers(_Threads):
                 if has_left := self._most >= _CROWD and self._running <= self._most // _CROWD:
                     self._most = self._running
             if has_left:
-                _trim_heap(0)
+                timer = threading.Timer(1, _give_back_memory)
+                timer.daemon = True
+                timer.start()
 
 
 class Workers:
