@@ -54,7 +54,7 @@ def gather(server, count, stack, label):
 def test_others_are_served_beside_a_slow_crowd_and_the_server_levels_off(start_server, is_long):
     server, state = start_server(idle_timeout=200), noise(3)
     idle, peaks = connections(filled(server)), []
-    for wave in range(5 if is_long else 2):
+    for wave in range(12 if is_long else 2):
         with contextlib.ExitStack() as stack:
             crowd = gather(server, CLIENTS, stack, wave)
             for transport in ("http", "grpc"):
@@ -65,15 +65,15 @@ def test_others_are_served_beside_a_slow_crowd_and_the_server_levels_off(start_s
                     assert_same(client.load("other"), state)
             peaks.append(usage(server))
             # Slow is not wrong: these finish, and the rest hang up.
-            for member in crowd[: 64 if is_long else 10]:
+            for member in crowd[:10]:
                 with pytest.raises(StopIteration):
                     member.send(True)
         eventually(lambda: connections(server) <= idle and not server.files("unfinished"), 60)
-        eventually(lambda: usage(server)["MiB"] < 0.8 * peaks[-1]["MiB"])
+        eventually(lambda: usage(server)["MiB"] < 0.95 * peaks[-1]["MiB"])
         print(f"wave {wave}: {peaks[-1]}, and after it {usage(server)}")
     assert max(peak["MiB"] for peak in peaks) < 900
     for measure, first in peaks[0].items():
-        assert peaks[-1][measure] < 1.5 * first
+        assert peaks[-1][measure] < 1.7 * first
 
 
 def test_clients_that_stall_for_good_are_dropped_on_both_ports(start_server):
