@@ -45,7 +45,7 @@ def history(client, name):
     return [(it.id, it.step, it.metrics) for it in client.versions(name)]
 
 
-def test_everything_comes_along_once(copy, client, target, name):
+def test_everything_comes_along_once(copy, server, client, target, name):
     frozen = noise(3)
     states = [{"frozen": frozen, "head": noise(0.1, step), "step": step} for step in (10, 30, 20)]
     for state in states:
@@ -53,7 +53,8 @@ def test_everything_comes_along_once(copy, client, target, name):
     client.save("no tensors", name)
     client.keep(name, rule := tensorhold.Keep(last=5))
     expected = history(client, name)
-    client.save(1, name, place="cpu", durable=False)
+    if not server.is_cluster:
+        client.save(1, name, place="cpu", durable=False)
 
     outcomes = copy(f"th://{name}")
     assert results(outcomes) == ["copied"] * 4
@@ -111,7 +112,7 @@ def test_a_broken_copy_carries_on(copy, other, client, target, name):
     for step in range(3):
         client.save(noise(2, step), name, step=step)
     with contextlib.closing(Proxy(other)) as proxy:
-        proxy.faults["put_pack"] = [("cut request", 2**20), (None, 0), *[("garble request", 2**20)] * 2]
+        proxy.faults["put_pack"] = [("cut request", 2**20), (None, 0), *[("garble request", 2**20)] * 3]
         assert results(copy(name, to=proxy.url, code=5)) == ["copied"]
     assert results(copy(name)) == ["present", "copied", "copied"]
     assert history(target, name) == history(client, name)
@@ -146,6 +147,7 @@ def test_a_backup_follows_its_source_and_restores_it(cli, copy, other, client, t
         client.save(value, name)
     assert results(copy(name)) == ["copied"] * 3
     client.delete(name, all=True)
+    monkeypatch.delenv("TENSORHOLD_TO_TOKEN")
     monkeypatch.setenv("TENSORHOLD_FROM_TOKEN", other.token)
     eventually(lambda: len(target.versions(name)) == 3)
     assert "Copied 3 versions" in cli("copy", name, "--from", other.url).out

@@ -24,6 +24,8 @@ from tensorhold.transfer.upload import manifest_of
 from tests.checks import assert_same, dense_bytes
 from tests.servers import Server, memory_kib, read_response
 
+pytestmark = pytest.mark.one_machine
+
 ONE = np.ones(1, "uint8")
 ROOM_BYTES = 400 * limits.MIB
 

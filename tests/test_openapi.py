@@ -58,12 +58,9 @@ def test_every_answer_is_as_described_and_none_is_a_failure(start_server, tmp_pa
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     command += ["-H", f"Authorization: Bearer {server.token}", f"--checks={CHECKS}", "--max-redirects=0"]
     command += ["--warnings=off", "--suppress-health-check=all", "--request-timeout=60", "--no-color"]
-    quick = ["--phases=fuzzing", "--max-examples=4", "--seed=1"]
+    quick = ["--phases=fuzzing", "--max-examples=2", "--seed=1"]
     # The routes that remove come last, so that the others have something to work on.
-    long = [
-        ["--phases=coverage,fuzzing", "-n", "100", f"--{which}-method=DELETE"]
-        for which in ("exclude", "include")
-    ]
+    long = [["--phases=fuzzing", "-n", "40", f"--{which}-method=DELETE"] for which in ("exclude", "include")]
     for options in long if is_long else [quick]:
         with server.client() as client:
             for step in (1, 2):

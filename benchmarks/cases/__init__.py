@@ -22,6 +22,7 @@ from benchmarks.cases import (
     streaming,
     unchanged,
     versions,
+    web,
 )
 from benchmarks.report import Outcome
 
@@ -48,8 +49,9 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "memory-15gb": memory.run_huge,
     "startup": startup.run,
     "versions": versions.run,
+    "web": web.run,
 }
-DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu")]
+DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu", "web")]
 CASES_ON_LARGE = {
     "large",
     "unchanged",

@@ -18,7 +18,7 @@ from tensorhold_server.store.listings import UnknownNameError
 _TRUSTED_SECONDS = 1.0
 """A request that goes on for longer has its token checked again, so that a revocation ends a stream."""
 _SUGGESTED_FROM = 500
-_FILTERED = ("names", "events", "census")
+_FILTERED = ("names", "events", "census", "summaries", "open_uploads")
 _ON_BEHALF = ("create_token", "tokens", "revoke_token")
 
 

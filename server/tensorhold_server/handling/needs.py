@@ -78,17 +78,17 @@ def _each(calls: str, needs: Needs) -> dict[str, Needs]:
 
 _NEEDS = {
     **_each("open search is_pinned share versions rule hold release", _on_name("read")),
-    **_each("stats history heat_map", _on_name("read")),
+    **_each("stats history heat_map tree", _on_name("read")),
     **_each("diff", _on_name("read", 2)),
     **_each("read crop report_damage", _on_version),
-    **_each("names close", _fixed(("read", None))),
+    **_each("names close summaries open_uploads", _fixed(("read", None))),
     **_each("start_watch events", _on_watch),
     **_each("vet begin put_small delete place set_rule", _on_name("write")),
     **_each("offer put_pack finish abort", _on_upload),
     **_each("join leave", _on_seat),
     **_each("meeting_of wait deliver", _on_meeting),
     **_each("census", _fixed(("monitor", None))),
-    **_each("devices free_bytes", _fixed(("monitor", EVERY_NAME))),
+    **_each("devices free_bytes storage_use", _fixed(("monitor", EVERY_NAME))),
     **_each("create_token", _on_new_token),
     **_each("tokens revoke_token", _fixed(("admin", None))),
 }

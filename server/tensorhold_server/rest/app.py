@@ -19,6 +19,8 @@ from tensorhold_server.rest.gate import Gate, problem
 from tensorhold_server.rest.inspection import inspection_routes
 from tensorhold_server.rest.listings import listing_routes
 from tensorhold_server.rest.monitoring import monitoring_routes
+from tensorhold_server.rest.overview import overview_routes
+from tensorhold_server.rest.page import add_page
 from tensorhold_server.rest.placement import placement_routes
 from tensorhold_server.rest.retention import retention_routes
 from tensorhold_server.rest.tokens import token_routes
@@ -29,7 +31,7 @@ def create_app(access: Access, readiness: Readiness, workers: Workers) -> FastAP
         title="Tensorhold",
         version=version("tensorhold"),
         redirect_slashes=False,
-        # These pages load scripts from the internet.
+        # FastAPI's own pages load scripts from the internet.
         docs_url=None,
         redoc_url=None,
     )
@@ -42,6 +44,8 @@ def create_app(access: Access, readiness: Readiness, workers: Workers) -> FastAP
     app.include_router(event_routes(workers))
     app.include_router(token_routes(workers))
     app.include_router(monitoring_routes(readiness, workers))
+    app.include_router(overview_routes(workers))
+    add_page(app, is_open=access.is_open)
     app.add_middleware(Gate, access=access)
     app.openapi = completed(app.openapi)  # type: ignore[method-assign]
 
