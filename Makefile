@@ -12,7 +12,7 @@ PYTHONS := $(abspath $(VENV))/pythons
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options placement ranks retention stats watch)
 
-.PHONY: demo serve test test-web test-cluster test-gpu test-install test-containers fuzz lint protos bench clean
+.PHONY: demo serve test test-web test-cluster soak test-gpu test-install test-containers fuzz lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,14 @@ test-cluster: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS) $(MINIO)
 test-install: export PATH := $(PYTHONS)/3.11/bin:$(PYTHONS)/3.13/bin:$(PATH)
 test-install: $(VENV)/.needs-test $(PYTHONS)/3.11 $(PYTHONS)/3.13
 	$(BIN)/python -m pytest tests/check_install.py $(ARGS)
+
+# The long form of the tests in docs/faults.md.
+KILLS ?= 350
+CLUSTER_KILLS ?= 150
+soak: export PATH := $(PATH):$(MINIO)/bin
+soak: $(VENV)/.needs-test $(MINIO)
+	$(BIN)/python -m pytest --timeout=0 --soak=$(KILLS) $(patsubst %,tests/test_%.py,power_loss model kills)
+	$(BIN)/python -m pytest --timeout=0 --soak=$(CLUSTER_KILLS) --cluster tests/test_cluster_kills.py
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python
