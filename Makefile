@@ -52,6 +52,7 @@ soak: export PATH := $(PATH):$(MINIO)/bin
 soak: $(VENV)/.needs-test $(MINIO)
 	$(BIN)/python -m pytest --timeout=0 --soak=$(KILLS) $(patsubst %,tests/test_%.py,power_loss model kills)
 	$(BIN)/python -m pytest --timeout=0 --soak=$(CLUSTER_KILLS) --cluster tests/test_cluster_kills.py
+	$(MAKE) fuzz
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python
