@@ -22,6 +22,10 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),  # `RetryingService` knows which calls may be repeated
+    # A cancelled call still waits for its bytes to leave, which on a dead link takes TCP 15 minutes.
+    # These set TCP_USER_TIMEOUT. The pings are as rare as servers and proxies demand.
+    ("grpc.keepalive_time_ms", 600_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
     ("SingleThreadedUnaryStream", 1),  # the caller's thread receives, which saves a hand-over a message
 )
 
