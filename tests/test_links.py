@@ -27,8 +27,8 @@ def test_a_save_commits_once_and_a_load_is_exact_across_a_bad_link(tmp_path, is_
             "tests.links",
             tmp_path,
             transport,
-            "64" if is_long else "4",
+            "256" if is_long else "4",
         ]
-        figures = json.loads(subprocess.check_output(command, timeout=280, **options))
+        figures = json.loads(subprocess.check_output(command, timeout=600 if is_long else 200, **options))
         print(f"{transport}, in seconds: {figures}")
         assert figures["small load"] >= 2 * ONE_WAY_SECONDS
