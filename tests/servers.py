@@ -38,6 +38,15 @@ def memory_kib(pid, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def connections(server):
+    """The descriptors that clients cause. The catalog keeps some of its own once it has needed them."""
+    links = []
+    for entry in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(entry))
+    return sum(any(part in link for part in ("socket:", "/packs/", "/unfinished/")) for link in links)
+
+
 class Server:
     transport = "http"
     """What its clients speak, unless they are told otherwise. `--transport` sets it."""

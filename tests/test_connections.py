@@ -17,7 +17,7 @@ from tensorhold.model.versions import Draft
 from tensorhold.transports import wire
 from tensorhold_server.blobs.aligned import BUFFER_BYTES, BufferPool
 from tests.checks import assert_same, dense_bytes, noise
-from tests.servers import eventually, memory_kib, read_response
+from tests.servers import connections, eventually, memory_kib, read_response
 
 pytestmark = pytest.mark.one_machine
 
@@ -151,18 +151,14 @@ def test_aborted_and_silent_clients_leak_nothing(start_server):
     server.client().save(noise(40), "big")
     stored = server.bulk_files()
 
-    def transfers():
-        links = [os.path.realpath(entry) for entry in Path(f"/proc/{server.process.pid}/fd").iterdir()]
-        return sum("socket:" in link or "/packs/" in link or "/unfinished/" in link for link in links)
-
-    before = transfers()
+    before = connections(server)
     for _ in range(3):
         with contextlib.ExitStack() as stack:
             stall(server, 32, stack)
-        eventually(lambda: transfers() <= before and server.bulk_files() == stored)
+        eventually(lambda: connections(server) <= before and server.bulk_files() == stored)
     with contextlib.ExitStack() as stack:
         stall(server, 8, stack)
-        eventually(lambda: transfers() <= before and server.bulk_files() == stored)
+        eventually(lambda: connections(server) <= before and server.bulk_files() == stored)
 
 
 def test_a_silent_small_body_gets_a_timeout(start_server):

@@ -5,14 +5,13 @@ import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests import crowds
 from tests.checks import assert_same, noise
-from tests.servers import eventually, memory_kib
+from tests.servers import connections, eventually, memory_kib
 
 CLIENTS = 256
 
@@ -21,15 +20,6 @@ def usage(server):
     pid = server.process.pid
     threads, descriptors = (len(os.listdir(f"/proc/{pid}/{folder}")) for folder in ("task", "fd"))
     return {"MiB": memory_kib(pid, "VmRSS") >> 10, "threads": threads, "descriptors": descriptors}
-
-
-def connections(server):
-    """The descriptors that clients cause. The catalog keeps some of its own once it has needed them."""
-    links = []
-    for entry in Path(f"/proc/{server.process.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            links.append(os.readlink(entry))
-    return sum(any(part in link for part in ("socket:", "/packs/", "/unfinished/")) for link in links)
 
 
 def filled(server):
