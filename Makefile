@@ -12,7 +12,7 @@ PYTHONS := $(abspath $(VENV))/pythons
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options meetings placement ranks retention stats watch)
 
-.PHONY: demo serve test test-web test-cluster soak test-gpu test-install test-containers lint protos bench clean
+.PHONY: demo serve test test-web test-cluster soak test-gpu test-install test-containers fuzz lint protos bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,12 @@ test: export PATH := $(PATH):$(CHECKERS)/bin
 test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
+
+# FUZZ_SECONDS is for each parser. An input that fails is kept in build/fuzz.
+fuzz: FUZZ_SECONDS ?= 20
+fuzz: $(VENV)/.needs-test
+	$(BIN)/python -m tests.fuzzing --seconds $(FUZZ_SECONDS)
+	$(BIN)/python -m pytest --long --capture=no --timeout=1800 $(patsubst %,tests/test_%.py,openapi limits crowd links)
 
 # It needs chromium on the PATH.
 test-web: $(VENV)/.needs-test
@@ -46,6 +52,7 @@ soak: export PATH := $(PATH):$(MINIO)/bin
 soak: $(VENV)/.needs-test $(MINIO)
 	$(BIN)/python -m pytest --timeout=0 --soak=$(KILLS) $(patsubst %,tests/test_%.py,power_loss model kills)
 	$(BIN)/python -m pytest --timeout=0 --soak=$(CLUSTER_KILLS) --cluster tests/test_cluster_kills.py
+	$(MAKE) fuzz
 
 # With OFFLINE=1 it runs this checkout on the packages that $(PYTHON) has, and fetches nothing.
 test-gpu: GPU_PYTHON = $(VENV)$(if $(OFFLINE),-offline)/bin/python

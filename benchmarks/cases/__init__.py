@@ -21,6 +21,7 @@ from benchmarks.cases import (
     startup,
     streaming,
     unchanged,
+    versions,
     web,
 )
 from benchmarks.report import Outcome
@@ -47,6 +48,7 @@ CASES: dict[str, Callable[[Bench], Outcome]] = {
     "memory": memory.run,
     "memory-15gb": memory.run_huge,
     "startup": startup.run,
+    "versions": versions.run,
     "web": web.run,
 }
 DEFAULT_CASES = [name for name in CASES if name not in ("memory-15gb", "gpu", "web")]

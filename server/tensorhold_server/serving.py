@@ -49,7 +49,7 @@ class _Server(uvicorn.Server):
 
 def _own_token(path: Path) -> str:
     """The token in this file, which is made if it is missing and only its owner can read."""
-    if not (token := path.read_text().strip() if path.exists() else ""):
+    if not (token := tokens.read(path) if path.exists() else ""):
         token = secrets.token_urlsafe(32)
         with replacing(path, mode=0o600) as file:
             file.write(f"{token}\n".encode())

@@ -112,6 +112,8 @@ def application(first_argument: str) -> typer.Typer:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # An environment file from Windows leaves "\r" on each value, which would make a folder another one.
+    os.environ.update({name: it.strip() for name, it in os.environ.items() if name.startswith("TENSORHOLD_")})
     with failures.reported():
         arguments = sys.argv[1:] if arguments is None else arguments
         application("".join(arguments[:1]))(arguments, prog_name="tensorhold")

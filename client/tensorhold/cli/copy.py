@@ -73,9 +73,10 @@ def copy(
 @contextlib.contextmanager
 def _side(side: str, url: str | None, token_file: Path | None) -> Iterator["Client"]:
     from tensorhold.client.base import server_url
+    from tensorhold.transports import tokens
 
     variable = f"TENSORHOLD_{side.upper()}_TOKEN"
-    token = token_file.read_text(errors="replace") if token_file else os.environ.get(variable)
+    token = tokens.read(token_file) if token_file else os.environ.get(variable)
     # A blank token is none, so TENSORHOLD_TOKEN goes to the usual server alone.
     with connect(url, token=token or (None if server_url(url) == server_url(None) else " ")) as client:
         try:

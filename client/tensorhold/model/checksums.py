@@ -2,7 +2,8 @@
 
 import struct
 from bisect import bisect_right
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,6 +14,7 @@ from tensorhold.model.errors import CorruptError, Error, InvalidDataError
 from tensorhold.model.limits import BLOCK_BYTES
 
 Integers = NDArray[np.int64]
+Identities = NDArray[np.bytes_]
 T = TypeVar("T")
 
 DIGEST_BYTES = 16
@@ -42,10 +44,21 @@ def unseal(sealed: bytes, kind: type[T], what: str, damaged: type[Error] = Corru
         raise damaged(f"{what} is damaged: its checksum does not match")
     if version != FORMAT_VERSION:
         raise damaged(f"{what} is damaged, or has format {version} and needs a newer Tensorhold")
+    document: T = decoded(payload, kind, what)
+    return document
+
+
+def decoded(encoded: bytes | memoryview, kind: Any, what: str) -> Any:
+    """MessagePack from outside."""
     try:
-        return msgspec.msgpack.decode(payload, type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.msgpack.decode(encoded, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidDataError(f"{what} is malformed: {error}") from None
+
+
+def identities_of(pieces: Iterable[bytes]) -> Identities:
+    """A column with a checksum of each piece's checksums."""
+    return np.fromiter(map(digest, pieces), f"S{DIGEST_BYTES}")
 
 
 def block_counts(sizes: Integers) -> Integers:

@@ -8,14 +8,13 @@ import socket
 import ssl
 import time
 import weakref
-from pathlib import Path
 from typing import ClassVar
 
 import grpc
 
 from tensorhold.model.errors import Error, InvalidDataError
 from tensorhold.transports import tokens
-from tensorhold.transports.endpoints import MAX_IDLE_SECONDS, Endpoint, target_of
+from tensorhold.transports.endpoints import MAX_IDLE_SECONDS, Endpoint, pem_in, target_of
 from tensorhold.transports.grpc_wire import SERVICE, keep_freed_messages
 
 _METHOD = f"/{SERVICE}/Call"
@@ -23,6 +22,10 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),  # `RetryingService` knows which calls may be repeated
+    # A cancelled call still waits for its bytes to leave, which on a dead link takes TCP 15 minutes.
+    # These set TCP_USER_TIMEOUT. The pings are as rare as servers and proxies demand.
+    ("grpc.keepalive_time_ms", 600_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
     ("SingleThreadedUnaryStream", 1),  # the caller's thread receives, which saves a hand-over a message
 )
 
@@ -40,7 +43,7 @@ class Line:
         else:
             # The roots that https:// trusts, rather than those that come with grpcio.
             roots = ca or ssl.get_default_verify_paths().cafile
-            credentials = grpc.ssl_channel_credentials(Path(roots).read_bytes() if roots else None)
+            credentials = grpc.ssl_channel_credentials(pem_in(roots) if roots else None)
             options = (*_OPTIONS, ("grpc.ssl_target_name_override", tls_name))
             self._channel = grpc.secure_channel(target, credentials, options)
         self.target = target

@@ -2,7 +2,6 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI
 from starlette.requests import Request
@@ -38,18 +37,6 @@ _LOGIN = "/login.json"
 PATHS = (*_FILES, _LOGIN)
 
 
-def _describe_token(app: FastAPI) -> None:
-    """The gate checks the token before any route, so FastAPI cannot know of it."""
-    describe = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        document = describe()
-        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        return document | {"security": [{"token": []}]}
-
-    app.openapi = openapi  # type: ignore[method-assign]
-
-
 def add_page(app: FastAPI, *, is_open: bool) -> None:
     sender = StaticFiles()
 
@@ -70,4 +57,3 @@ def add_page(app: FastAPI, *, is_open: bool) -> None:
     for path in _FILES:
         app.add_route(path, send, include_in_schema=False)
     app.add_route(_LOGIN, lambda _: JSONResponse({"needed": not is_open}), include_in_schema=False)
-    _describe_token(app)
