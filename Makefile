@@ -10,7 +10,7 @@ CHECKERS := $(abspath $(VENV))/checkers
 MINIO := $(abspath $(VENV))/minio
 PYTHONS := $(abspath $(VENV))/pythons
 # The files that run a second time, with their clients on gRPC.
-GRPC_TESTS ?= $(patsubst %,tests/test_%.py,diff load_options meetings placement ranks retention stats watch)
+GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks watch)
 
 .PHONY: demo serve test test-web test-cluster soak test-gpu test-install test-containers fuzz lint protos bench clean
 

@@ -78,6 +78,11 @@ def test_tls_connections_are_reused_pipelined_and_cut_without_harm(secured, pem,
         status, headers, _ = read_response(answers)
         assert status == 201
         assert headers.get("connection") == "close" or read_response(answers)[2] == b"\3" * SIZE
+    with connect() as link:
+        link.sendall(secured.head("GET", "/healthz"))
+        with link.makefile("rb") as answers:
+            assert read_response(answers)[0] == 200
+        assert link.unwrap().recv(1) == b""
     for ending in (b"", b"\x17\3\3\0\x20" + bytes(32)):
         with connect() as link:
             link.sendall(put(4)[:-1])

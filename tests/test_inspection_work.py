@@ -16,9 +16,8 @@ from tensorhold.model.versions import Ref
 from tensorhold_server.store import blocks, examination, scanning
 from tensorhold_server.store.activity import Activity
 from tensorhold_server.store.inspection import folding, turns
-from tests.checks import flip_byte
 from tests.figures import assert_change, assert_stats
-from tests.retaining import listed, pack_of, save, scan, still_store
+from tests.retaining import flip_last_byte, listed, pack_of, save, scan, still_store
 from tests.test_stats import normal
 
 RUN = Ref("run")
@@ -146,10 +145,9 @@ def test_memory_does_not_grow_with_the_tensor(store):
     assert peak < 80 * MIB
 
 
-@pytest.mark.one_machine
 def test_damage_is_an_error_and_never_a_figure(store):
     save(store, 1, {"w": mebibytes(2)})
-    flip_byte(pack_of(store, save(store, 2, {"w": mebibytes(2, 1)})), MIB)
+    flip_last_byte(store.parts.blobs, pack_of(store, save(store, 2, {"w": mebibytes(2, 1)})))
     for work in (stats, diff):
         with pytest.raises(tensorhold.CorruptError, match="'w'"):
             work(store)

@@ -42,6 +42,8 @@ class SecureTransport:
             self.close()
             return b""
         self._transport.write(self.session.unsent())
+        if self.session.has_ended and not parts:
+            self.close()  # the client may be waiting for our goodbye
         return b"".join(parts)
 
     def write(self, data: Chunk) -> None:
