@@ -55,6 +55,7 @@ def test_the_default_token_goes_to_no_other_server(start_server):
     assert b"Authorization" not in heard
 
 
+@pytest.mark.one_machine
 def test_a_second_server_on_one_folder_is_refused(server, client, name):
     second = serve("--data", server.data, "--http-port", 0)
     assert (second.returncode, second.stderr) == (

@@ -113,9 +113,8 @@ def test_a_tensor_larger_than_a_pack(client, name):
     assert (found.mean, found.std, found.norm) == pytest.approx(expected, rel=1e-12)
 
 
-@pytest.mark.parametrize(
-    ("place", "durable"), [("cpu", True), ("cpu", False), ("cuda:0", True), ("cuda:0", False)]
-)
+@pytest.mark.parametrize("place", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("durable", [True, pytest.param(False, marks=pytest.mark.one_machine)])
 def test_every_place(client, name, place, durable):
     states = [{"w": normal(600, 1000, seed=seed), "b": normal(3, seed=seed)} for seed in (1, 2)]
     for state in states:
