@@ -126,6 +126,6 @@ def round_trip(client, name):
 def proxy(server):
     """A way to the shared server on which calls can be counted and broken."""
     with contextlib.closing(Proxy(server)) as running:
-        running.client = tensorhold.Client(running.url, token=server.token, timeout=20)
+        running.client = tensorhold.Client(running.url, token=server.token, timeout=20, connections=4)
         yield running
         running.client.close()

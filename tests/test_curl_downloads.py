@@ -146,15 +146,18 @@ def test_slices_and_casts_across_packs(client, name, get, index):
 def test_a_small_slice_reads_little(start_server):
     server = start_server()
     server.client().save(array := noise(200).reshape(-1, 1000 + 24), "big")
-    eventually(lambda: server.client().info("big").health == "healthy")  # the scan reads too
+    server.client().stats("big")
 
     def bytes_read():
         return int(re.search(r"rchar: (\d+)", Path(f"/proc/{server.process.pid}/io").read_text())[1])
 
-    for rows in (slice(1, 1025), slice(65_000, 66_024), slice(None, None, 150_000)):
+    def cost(rows):
         before = bytes_read()
         assert server.curl(f"/v1/data/big?format=raw&slice={as_text(rows)}").stdout == array[rows].tobytes()
-        assert bytes_read() - before < 3 * 2**20
+        return bytes_read() - before
+
+    for rows in (slice(1, 1025), slice(65_000, 66_024), slice(None, None, 150_000)):
+        eventually(lambda rows=rows: cost(rows) < 3 * 2**20, 60)  # the scan may still be reading too
 
 
 def test_sequences(client, name, get):

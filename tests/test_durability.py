@@ -105,7 +105,7 @@ def test_everything_is_synced_in_order_before_the_answer(start_server, tmp_path)
     trace = tmp_path / "trace"
     calls = "trace=fsync,fdatasync,rename,renameat,renameat2,write,writev,sendto"
     server = start_server(prefix=["strace", "-D", "-f", "-y", "-o", trace, "-e", calls])
-    server.client().save(np.ones(3), "x")
+    server.client("http").save(np.ones(3), "x")
     eventually(lambda: "200 OK" in trace.read_text())
     found = []
     for line in trace.read_text().splitlines():
