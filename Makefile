@@ -40,7 +40,7 @@ test-cluster: export PATH := $(PATH):$(CHECKERS)/bin:$(MINIO)/bin
 test-cluster: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS) $(MINIO)
 	$(PYTEST) --cluster $(ARGS)
 
-# From a wheel and from the last commit, on Python 3.11 and 3.13.
+# From a wheel and from a git URL, on Python 3.11 and 3.13.
 test-install: export PATH := $(PYTHONS)/3.11/bin:$(PYTHONS)/3.13/bin:$(PATH)
 test-install: $(VENV)/.needs-test $(PYTHONS)/3.11 $(PYTHONS)/3.13
 	$(BIN)/python -m pytest tests/check_install.py $(ARGS)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import require
+from tests.servers import Server, require
 
 ROOT = Path(__file__).parent.parent
 SERVER_PACKAGES = {"alembic", "fastapi", "grpcio", "prometheus_client", "sqlalchemy", "starlette", "uvicorn"}
 ROUND_TRIP = """
 import numpy, tensorhold
-tensorhold.save({"w": numpy.arange(10**6)}, "th://installed")
+tensorhold.save({"w": numpy.arange(10**6)}, "th://installed", place="cpu")
 print(tensorhold.load("th://installed")["w"].sum())
 """
 
@@ -32,14 +32,32 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The source as it is now, committed or not."""
+    folder = tmp_path_factory.mktemp("repository")
+    git = ["git", f"--git-dir={folder}/.git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    subprocess.run(["git", "init", "-q", folder], check=True)
+    subprocess.run(
+        [*git, "--work-tree=.", "add", "client", "server", "README.md", "pyproject.toml"],
+        cwd=ROOT,
+        check=True,
+    )
+    subprocess.run([*git, "commit", "-qm", "Source"], cwd=folder, check=True)
+    return folder
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("python", "origin"), [("python3.11", "git"), ("python3.13", "wheel")])
 def test_the_bare_client_is_light_and_the_server_extra_does_the_main_job(
-    python, origin, wheel, server, tmp_path
+    python, origin, wheel, repository, server, tmp_path
 ):
     require(run("sh", "-c", f"{python} -V").startswith("Python"), f"{python} is not on the PATH")
     assert run(python, "-m", "venv", tmp_path) == ""
-    programs, url = tmp_path / "bin", f"git+{ROOT.as_uri()}" if origin == "git" else wheel.as_uri()
+    programs, url = (
+        tmp_path / "bin",
+        f"git+file://localhost{repository}" if origin == "git" else wheel.as_uri(),
+    )
     install = (programs / "pip", "install", "-q", "--constraint", ROOT / "requirements/constraints.txt")
 
     assert not run(*install, f"tensorhold @ {url}").startswith("failed")
@@ -52,3 +70,8 @@ def test_the_bare_client_is_light_and_the_server_extra_does_the_main_job(
     assert not run(*install, f"tensorhold[server] @ {url}").startswith("failed")
     shown = run(programs / "python", ROOT / "examples/demo.py")
     assert shown.count("identical, bit for bit") == 2, shown
+    with Server(tmp_path / "server", prefix=[programs / "python"]) as installed_server:
+        assert (
+            run(programs / "python", "-c", ROUND_TRIP, env=installed_server.environment) == "499999500000\n"
+        )
+        assert b"<html" in installed_server.curl("/", "-f").stdout

@@ -18,11 +18,15 @@ from tensorhold_server.placement.devices import Device, Segment
 
 _OWN_BYTES = 512 * MIB
 """Left to the server's own work."""
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc = ctypes.CDLL(None, use_errno=True)
+_mmap = _libc.mmap
 _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-_MAP_FIXED, _MADV_COLLAPSE, _SEAL_FUTURE_WRITE = 0x10, 25, 0x10
-_SEALS = _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+# conda's Python is built against a C library so old that it has neither memfd_create nor these.
+_CLOEXEC_AND_SEALABLE, _ADD_SEALS, _GET_SEALS = 0x1 | 0x2, 1033, 1034
+_SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW, _SEAL_FUTURE_WRITE = 0x1, 0x2, 0x4, 0x10
+_SEALS = _SEAL_SEAL | _SEAL_SHRINK | _SEAL_GROW | _SEAL_FUTURE_WRITE
 """The server's own mapping stays writable, and no other way to write can ever be made."""
 
 
@@ -87,7 +91,9 @@ class _Sealed(_Private):
 
     def __init__(self, capacity: int) -> None:
         with contextlib.ExitStack() as undo:
-            self.descriptor = os.memfd_create("tensorhold", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.descriptor = _libc.memfd_create(b"tensorhold", _CLOEXEC_AND_SEALABLE)
+            if self.descriptor < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             undo.callback(os.close, self.descriptor)
             os.ftruncate(self.descriptor, capacity)
             super().__init__(_mapped_in_huge_pages(self.descriptor, capacity))
@@ -95,8 +101,8 @@ class _Sealed(_Private):
 
     def share(self) -> tuple[Shared, list[int]] | None:
         with contextlib.suppress(OSError):  # it is sealed already, or the kernel is older than 5.1
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, _SEALS)
-        is_sealed = fcntl.fcntl(self.descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+            fcntl.fcntl(self.descriptor, _ADD_SEALS, _SEALS)
+        is_sealed = fcntl.fcntl(self.descriptor, _GET_SEALS) & _SEALS == _SEALS
         return (Shared(self.size), [self.descriptor]) if is_sealed else None
 
     def free(self) -> None:
