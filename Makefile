@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+PIP := -m pip install --quiet --constraint requirements/constraints.txt
+INSTALL := $(BIN)/python $(PIP)
 TOOLS := $(CURDIR)/.tools
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos --include_imports $(sort $(shell find protos -name '*.proto'))
-PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --ignore=tests/test_web.py
 DESCRIPTORS := client/tensorhold/formats/protos.binpb
 CHECKERS := $(abspath $(VENV))/checkers
 MINIO := $(abspath $(VENV))/minio
 PYTHONS := $(abspath $(VENV))/pythons
+# Two more environments, for wheels that the latest Python lacks: Paddle's, and the oldest grpcio's.
+PADDLE := $(abspath $(VENV))/paddle
+OLDEST := $(abspath $(VENV))/oldest
+export PADDLE_PYTHON := $(PADDLE)/bin/python
+export OLDEST_PYTHON := $(OLDEST)/bin/python
+PYTEST := $(BIN)/python -m tests.parts --numprocesses=3 --dist=loadfile --ignore=tests/test_web.py
 # The files that run a second time, with their clients on gRPC.
 GRPC_TESTS ?= $(patsubst %,tests/test_%.py,load_options placement ranks watch)
 
@@ -21,7 +27,7 @@ serve: $(VENV)/.product
 	$(BIN)/tensorhold serve $(ARGS)
 
 test: export PATH := $(PATH):$(CHECKERS)/bin
-test: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS)
+test: $(VENV)/.needs-test $(PADDLE)/.ready $(OLDEST)/.ready $(CHECKERS)
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --transport=grpc $(GRPC_TESTS))
 
@@ -37,12 +43,12 @@ test-web: $(VENV)/.needs-test
 
 # On two servers behind nginx, with PostgreSQL and MinIO. Tests of the client alone are left out.
 test-cluster: export PATH := $(PATH):$(CHECKERS)/bin:$(MINIO)/bin
-test-cluster: $(VENV)/.needs-test $(VENV)/.oldest-protobuf $(CHECKERS) $(MINIO)
+test-cluster: $(VENV)/.needs-test $(PADDLE)/.ready $(OLDEST)/.ready $(CHECKERS) $(MINIO)
 	$(PYTEST) --cluster $(ARGS)
 
-# From a wheel and from a git URL, on Python 3.11 and 3.13.
-test-install: export PATH := $(PYTHONS)/3.11/bin:$(PYTHONS)/3.13/bin:$(PATH)
-test-install: $(VENV)/.needs-test $(PYTHONS)/3.11 $(PYTHONS)/3.13
+# From a wheel and from a git URL, on Python 3.11, 3.13 and 3.15.
+test-install: export PATH := $(PYTHONS)/3.11/bin:$(PYTHONS)/3.13/bin:$(PYTHONS)/3.15/bin:$(PATH)
+test-install: $(VENV)/.needs-test $(PYTHONS)/3.11 $(PYTHONS)/3.13 $(PYTHONS)/3.15
 	$(BIN)/python -m pytest tests/check_install.py $(ARGS)
 
 # The long form of the tests in docs/faults.md.
@@ -85,7 +91,7 @@ protos: $(VENV)/.needs-lint
 
 # The report names any peer that is missing, and how to install it.
 bench: export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin
-bench: $(VENV)/.needs-bench
+bench: $(VENV)/.needs-bench $(PADDLE)/.ready
 	@if ! { command -v minio && command -v redis-server; } >/dev/null && command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$(TOOLS)" --channel conda-forge minio-server redis-server; fi
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -94,7 +100,7 @@ clean:
 	rm -rf "$(VENV)" "$(VENV)-offline" "$(TOOLS)"
 
 $(VENV)/.product: pyproject.toml requirements/constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.14")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable '.[cluster]'
 	@touch $@
@@ -109,9 +115,9 @@ $(CHECKERS): | $(VENV)/.product
 		micromamba create --quiet --yes --prefix "$@" --channel conda-forge buf=1.66.0 grpcurl=1.9.3 \
 			docker-compose=5.5.1; fi
 
-# Without micromamba, python3.11 and python3.13 must be on the PATH.
+# Only if the PATH has none that runs: pyenv's shims are there even for a version that is not chosen.
 $(PYTHONS)/%: | $(VENV)/.product
-	@if command -v micromamba >/dev/null; then \
+	-@if ! python$* -c 'import ensurepip' 2>/dev/null && command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$@" --channel conda-forge python=$*; fi
 
 # Without micromamba, minio must be on the PATH.
@@ -119,7 +125,21 @@ $(MINIO): | $(VENV)/.product
 	@if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$@" --channel conda-forge minio-server=2025.01.20.14.49.07; fi
 
-# In a folder of its own, which two tests put first on their path.
-$(VENV)/.oldest-protobuf: requirements/oldest-protobuf.txt $(VENV)/.product
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest-protobuf --requirement $<
-	@touch $@
+# Each does nothing if its Python cannot be had. The tests then say what they left out.
+# torch's CUDA libraries fit any Python, so they are linked and not installed again.
+$(PADDLE)/.ready: export PATH := $(PYTHONS)/3.13/bin:$(PATH)
+$(PADDLE)/.ready: requirements/paddle.txt $(VENV)/.needs-test | $(PYTHONS)/3.13
+	@if python3.13 -c 'import ensurepip' 2>/dev/null; then set -ex; \
+		python3.13 -m venv --clear "$(PADDLE)"; \
+		find "$(abspath $(VENV))"/lib/*/site-packages -maxdepth 1 -name 'nvidia*' \
+			-exec ln -s {} "$(PADDLE)/lib/python3.13/site-packages" ';'; \
+		"$(PADDLE_PYTHON)" $(PIP) --editable '.[cluster]' --requirement $<; \
+		touch "$@"; fi
+
+$(OLDEST)/.ready: export PATH := $(PYTHONS)/3.11/bin:$(PATH)
+$(OLDEST)/.ready: requirements/oldest-protobuf.txt $(VENV)/.product | $(PYTHONS)/3.11
+	@if python3.11 -c 'import ensurepip' 2>/dev/null; then set -ex; \
+		python3.11 -m venv --clear "$(OLDEST)"; \
+		"$(OLDEST_PYTHON)" $(PIP) --editable .; \
+		"$(OLDEST_PYTHON)" -m pip install --quiet --no-deps --requirement $<; \
+		touch "$@"; fi

@@ -48,7 +48,9 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("python", "origin"), [("python3.11", "git"), ("python3.13", "wheel")])
+@pytest.mark.parametrize(
+    ("python", "origin"), [("python3.11", "git"), ("python3.13", "wheel"), ("python3.15", "wheel")]
+)
 def test_the_bare_client_is_light_and_the_server_extra_does_the_main_job(
     python, origin, wheel, repository, server, tmp_path
 ):

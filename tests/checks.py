@@ -11,9 +11,13 @@ from tensorhold.formats import dense
 from tensorhold.model import dtypes
 from tensorhold.model.tensors import Wrapper
 
-# `make test-gpu` does without those that are absent.
-with contextlib.suppress(ModuleNotFoundError):
+# Tests take Paddle from here, so that their files can be collected without it.
+try:
     import paddle
+    from paddle.base import core
+except ModuleNotFoundError:
+    paddle = core = None
+# `make test-gpu` may have to do without.
 with contextlib.suppress(ModuleNotFoundError):
     import torch
 

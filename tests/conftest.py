@@ -2,16 +2,17 @@ import contextlib
 import functools
 import itertools
 import os
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
 
 import tensorhold
 from tensorhold_server.settings import Settings
-from tests import gpus, retaining
+from tests import gpus, parts, retaining
 from tests.faults.soaking import cases, figures, pytest_terminal_summary  # noqa: F401
 from tests.proxy import Proxy
-from tests.servers import Server
+from tests.servers import Server, require
 from tests.terminals import cli  # noqa: F401
 
 gpus.prepare_environment()
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="test on two servers, PostgreSQL and S3")
     parser.addoption("--soak", type=int, default=0, metavar="KILLS", help="run the fault tests in full")
     parser.addoption("--long", action="store_true", help="run the tests of inputs and load at length")
+    parser.addoption("--part", choices=["main", "paddle"], help="run only this part of the tests")
 
 
 def pytest_configure(config):
@@ -35,6 +37,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
+        if config.option.part not in (None, parts.part_of(item)):
+            return False
         if item.get_closest_marker("long") and not config.option.long:
             return False
         is_for_clusters = item.path.name.startswith("test_cluster")
@@ -47,6 +51,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+def pytest_runtest_setup(item):
+    if parts.part_of(item) == "paddle":
+        require(find_spec("paddle"), "this Python has no Paddle; `make test` runs the test on one that has")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -26,6 +26,13 @@ def require(condition, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def oldest_python():
+    """That of a client with the oldest protobuf and grpcio."""
+    python = os.environ.get("OLDEST_PYTHON", "")
+    require(os.path.exists(python), "`make test` installs the oldest protobuf, with python3.11 or micromamba")
+    return python
+
+
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):

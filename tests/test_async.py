@@ -51,6 +51,7 @@ def varied_state():
     }
 
 
+@pytest.mark.paddle
 def test_later_changes_do_not_reach_the_version(proxy, gate, client, name):
     state, metrics, array = varied_state(), {"loss": 2.0}, random_array("int32", (3000, 3001))
     shards = Shards([shard(array, at, 2, axis=1) for at in range(2)])

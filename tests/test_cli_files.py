@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 import safetensors.numpy
 import torch
 
 import tensorhold
-from tests.checks import assert_same, dense_bytes, flip_byte, noise, random_array
+from tests.checks import assert_same, dense_bytes, flip_byte, noise, paddle, random_array
 from tests.servers import COMMAND, eventually, memory_kib
 from tests.terminals import on_terminal
 
@@ -25,7 +24,10 @@ ONE = np.arange(6, dtype="float32").reshape(2, 3)
 FILES = {
     ".safetensors": (safetensors.numpy.save_file, safetensors.numpy.load_file),
     ".npz": (lambda state, path: np.savez(path, **state), lambda path: dict(np.load(path))),
-    ".pdparams": (paddle.save, lambda path: paddle.load(path, return_numpy=True)),
+    ".pdparams": (
+        lambda state, path: paddle.save(state, path),
+        lambda path: paddle.load(path, return_numpy=True),
+    ),
     ".pt": (
         lambda state, path: torch.save({key: torch.tensor(it) for key, it in state.items()}, path),
         lambda path: {key: it.numpy() for key, it in torch.load(path).items()},
@@ -33,6 +35,7 @@ FILES = {
 }
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("origin", FILES)
 def test_every_format_becomes_every_other(cli, name, origin):
     FILES[origin][0](dict(FLAT), f"in{origin}")

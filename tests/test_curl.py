@@ -1,12 +1,11 @@
 """The public routes, through real curl."""
 
 import numpy as np
-import paddle
 import pytest
 
 from tensorhold import DenseTensor
 from tensorhold.formats import dense
-from tests.checks import PADDLE_DTYPES, assert_same, dense_bytes, noise, random_array, to_paddle
+from tests.checks import PADDLE_DTYPES, assert_same, dense_bytes, noise, paddle, random_array, to_paddle
 
 SMALL = dense_bytes(random_array("float32", (2, 3)))
 
@@ -20,6 +19,7 @@ def file(tmp_path):
     return write
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("dtype", PADDLE_DTYPES)
 def test_a_file_that_paddle_wrote_comes_back_byte_for_byte(server, client, name, tmp_path, dtype):
     for shape in [(), (4, 0), (3, 5)]:
@@ -42,6 +42,7 @@ def test_ways_to_upload(server, name, file, way, mebibytes):
     assert same
 
 
+@pytest.mark.paddle
 def test_a_lod_survives_and_paddle_reads_the_download(server, client, name, file):
     array, lod = random_array("int64", (5, 2)), ((0, 2, 3), (0, 2, 4, 5))
     server.ask(f"/v1/data/{name}", "-T", file(dense_bytes(array, lod)))

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 import safetensors.numpy
 import safetensors.torch
@@ -16,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as array_strategies
 
 from tensorhold.model.tensors import DenseTensor, SelectedRows
-from tests.checks import PADDLE_DTYPES, assert_same, dense_bytes, noise, random_array
+from tests.checks import PADDLE_DTYPES, assert_same, dense_bytes, noise, paddle, random_array
 from tests.servers import eventually
 
 ARRAY = np.arange(24, dtype="float32").reshape(4, 6)
@@ -52,7 +51,6 @@ def test_a_lone_tensor_in_each_format(client, name, get, head):
     assert_same(np.load(io.BytesIO(get("format=npy"))), ARRAY)
     assert_same(safetensors.numpy.load(get("format=safetensors")), {"tensor": ARRAY})
     assert json.loads(get("format=json")) == {"dtype": "float32", "shape": [4, 6], "data": ARRAY.tolist()}
-    assert get("format=text").decode() == f"{paddle.to_tensor(ARRAY)}\n"
     etags = set()
     for form in ("dense", "raw", "npy", "safetensors", "json", "text"):
         _, headers = head(f"format={form}", "-I")
@@ -60,6 +58,12 @@ def test_a_lone_tensor_in_each_format(client, name, get, head):
         assert (headers["tensorhold-dtype"], headers["tensorhold-shape"]) == ("float32", "4,6")
         etags.add(headers["etag"])
     assert len(etags) == 6
+
+
+@pytest.mark.paddle
+def test_a_lone_tensor_as_text(client, name, get):
+    client.save(ARRAY, name)
+    assert get("format=text").decode() == f"{paddle.to_tensor(ARRAY)}\n"
 
 
 def test_a_tree_is_safetensors_that_torch_can_map(client, name, get, tmp_path):
@@ -89,6 +93,7 @@ def test_a_list_is_dense_records(client, name, get):
     assert get("format=dense") == dense_bytes(ARRAY) + dense_bytes(ARRAY, [[0, 4]]) + dense_bytes(ARRAY[0])
 
 
+@pytest.mark.paddle
 def test_a_tree_as_text(client, name, get):
     client.save({"w\x1b": ARRAY[0, :1], "step": 3, "blob": b"x"}, name)
     tensor = paddle.to_tensor(ARRAY[0, :1])

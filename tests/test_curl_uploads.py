@@ -10,14 +10,13 @@ import subprocess
 import sys
 
 import numpy as np
-import paddle
 import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
 
 from tensorhold.model.tensors import DenseTensor, SelectedRows
-from tests.checks import assert_same, dense_bytes, noise, random_array
+from tests.checks import assert_same, dense_bytes, noise, paddle, random_array
 from tests.servers import memory_kib
 
 WAYS = ["-T", "pipe", "--data-binary", "-F"]
@@ -105,6 +104,7 @@ def test_many_small_records_stream(send, client, name):
     assert np.array_equal(client.load(name), arrays)
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("count", [0, 1, 3, 200])
 def test_selected_rows_that_paddle_wrote(server, send, client, name, count):
     array, rows = random_array("float32", (3, 2)), paddle.base.core.SelectedRows(list(range(count)), 500)

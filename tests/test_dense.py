@@ -3,7 +3,6 @@
 import struct
 
 import numpy as np
-import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,9 +11,8 @@ from tensorhold import InvalidDataError, UnsupportedError
 from tensorhold.formats import dense
 from tensorhold.formats.inputs import MemoryInput, StreamInput
 from tensorhold.model.streams import ChunkReader
-from tests.checks import PADDLE_DTYPES, dense_bytes, random_array, to_paddle
+from tests.checks import PADDLE_DTYPES, core, dense_bytes, random_array, to_paddle
 
-core = paddle.base.core
 SHAPES = [(), (0,), (4, 0), (1,), (2, 3), (129, 2), (1, 2, 1, 2, 1, 2, 1, 2, 1), (20000,)]
 LODS = [((0, 2, 5),), ((0, 0, 5, 5),), ((0, 2, 3), (0, 2, 4, 5)), ((0, 1), (0, 2), (0, 1, 5))]
 
@@ -33,6 +31,7 @@ def with_descriptor(descriptor, elements=b""):
     return bytes(16) + struct.pack("<i", len(descriptor)) + descriptor + elements
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", PADDLE_DTYPES)
 def test_bytes_are_paddles(dtype, shape):
@@ -48,6 +47,7 @@ def test_all_seventeen_dtypes_are_covered():
     assert len(PADDLE_DTYPES) == 17
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("lod", LODS, ids=str)
 def test_lod_is_paddles(lod):
     array = random_array("float32", (5, 2))
@@ -58,6 +58,7 @@ def test_lod_is_paddles(lod):
     assert decode(written)[0].lod == lod
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("position", range(64))
 def test_paddle_reads_an_aligned_header(position):
     array = random_array("int32", (2, 3))

@@ -11,7 +11,6 @@ from importlib.metadata import distribution
 import cupy
 import jax
 import numpy as np
-import paddle
 import pytest
 import simulated_cuda as cuda
 import torch
@@ -30,7 +29,7 @@ from tensorhold_server.placement.cuda import find_gpus
 from tensorhold_server.placement.memory import Memory
 from tensorhold_server.settings import Settings
 from tests import gpus
-from tests.checks import assert_same, noise
+from tests.checks import assert_same, noise, paddle
 from tests.test_jax import sharding
 
 MIB = 2**20
@@ -141,6 +140,7 @@ def test_a_save_goes_on_when_memory_cannot_be_pinned(client, name, counts, monke
     assert_same(client.load(name, device="cpu"), noise(2))
 
 
+@pytest.mark.paddle
 def test_the_frameworks_own_devices_are_understood(round_trip):
     for framework, device in [("torch", torch.device("cpu")), ("paddle", paddle.CPUPlace())]:
         assert round_trip(np.ones(2), framework=framework, device=device).tolist() == [1, 1]

@@ -18,7 +18,7 @@ from tensorhold.model.manifest import Layout, to_column
 from tensorhold.model.versions import Draft, Ref
 from tensorhold.transports import grpc_wire
 from tests.checks import assert_same
-from tests.servers import require
+from tests.servers import oldest_python
 
 
 @pytest.fixture
@@ -119,13 +119,11 @@ print(grpc.__version__)
 
 @pytest.mark.parametrize("oldest", [False, True])
 def test_a_forked_child_gets_advice_and_the_oldest_grpcio_works(server, name, oldest):
-    folder = Path(sys.prefix, "oldest-protobuf")
-    require((folder / "grpc").is_dir(), "the oldest grpcio is not installed; `make test` installs it")
+    python = oldest_python() if oldest else sys.executable
     environment = server.environment | {"TENSORHOLD_URL": server.urls["grpc"], "no_proxy": ""}
     with socket.create_server(("127.0.0.1", 0)) as silent:
         environment["http_proxy"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        script = f"import sys; sys.path[:0] = {[str(folder)] * oldest}\n{_BESIDE_OLDEST}"
-        command = [sys.executable, "-c", script, f"th://{name}"]
+        command = [python, "-c", _BESIDE_OLDEST, f"th://{name}"]
         version = subprocess.check_output(command, env=environment, text=True, timeout=60).strip()
     project = tomllib.loads(Path(__file__).parent.with_name("pyproject.toml").read_text())["project"]
     assert (project["optional-dependencies"]["grpc"] == [f"grpcio>={version.removesuffix('.0')}"]) == oldest

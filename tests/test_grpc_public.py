@@ -14,11 +14,10 @@ from pathlib import Path
 
 import grpc
 import numpy as np
-import paddle
 import pytest
 
 import tensorhold
-from tests.checks import flip_byte, noise
+from tests.checks import flip_byte, noise, paddle
 from tests.servers import eventually, require
 
 PROTOS = Path(__file__).parent.with_name("protos")
@@ -59,6 +58,7 @@ def dense_header(generated, kind, *dims):
     return struct.pack("<IQIi", 0, 0, 0, len(described)) + described
 
 
+@pytest.mark.paddle
 def test_stubs_alone_store_a_tensor_that_paddle_reads(store, pb, generated, server, name, tmp_path):
     array = np.random.default_rng(0).random((1280, 1024), np.float32)  # one message of 5 MiB
     file = dense_header(generated, "FP32", *array.shape) + array.tobytes()

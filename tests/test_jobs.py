@@ -139,6 +139,7 @@ def paddle_environment(rank):
     }
 
 
+@pytest.mark.paddle
 def test_a_paddle_job_of_two_processes_resumes(server, client, name):
     unbroken = run_pair(server, PADDLE_JOB, name, 0, environment_of=paddle_environment)
     resumed = run_pair(server, PADDLE_JOB, name, 7, environment_of=paddle_environment)
@@ -177,6 +178,7 @@ PADDLE_REPLICAS = """if True:
 """
 
 
+@pytest.mark.paddle
 def test_paddles_data_parallel_is_killed_and_resumes(server, client, name):
     def run(seed, status):
         with rendezvous() as port:

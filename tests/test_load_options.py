@@ -2,13 +2,12 @@
 
 import ml_dtypes
 import numpy as np
-import paddle
 import pytest
 import torch
 
 import tensorhold
 from tensorhold import DenseTensor
-from tests.checks import CONVERTERS, assert_same, noise, random_array
+from tests.checks import CONVERTERS, assert_same, noise, paddle, random_array
 
 A, B, C = (np.full(3, value, "float32") for value in (1, 2, 3))
 TREE = {
@@ -50,7 +49,15 @@ def test_only_the_selected_bytes_travel(proxy, name):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["bfloat16", "BF16", torch.bfloat16, paddle.bfloat16, ml_dtypes.bfloat16], ids=repr
+    "dtype",
+    [
+        "bfloat16",
+        "BF16",
+        torch.bfloat16,
+        pytest.param(paddle and paddle.bfloat16, id="paddle"),
+        ml_dtypes.bfloat16,
+    ],
+    ids=repr,
 )
 def test_dtype_casts_floats_as_torch_does_and_nothing_else(round_trip, dtype):
     floats = {"f32": torch.randn(700_000), "f64": torch.randn(3).double(), "f16": torch.randn(3).half()}
@@ -94,20 +101,18 @@ def test_into_fills_tensors_and_sets_plain_values(client, name, framework):
     assert losses == [1.0, 2.0]
 
 
-def test_into_any_layout(client, name):
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_into_any_layout(client, name, framework):
     waves = random_array("float32", (600, 1400)).view("complex64")
     waves[~np.isfinite(waves)] = 0
-    client.save([waves] * 5, name)
     padded = np.zeros((600, 1400), "complex64")
-    targets = [
-        np.zeros(waves.shape, ">c8"),
-        padded[::-1, ::2],
-        torch.zeros(700, 600, dtype=torch.complex64).T,
-    ]
-    targets += [
-        torch.zeros(waves.shape, dtype=torch.complex64).conj(),
-        paddle.zeros([700, 600], "complex64").T,
-    ]
+    targets = [np.zeros(waves.shape, ">c8"), padded[::-1, ::2]]
+    if framework == "paddle":
+        targets.append(paddle.zeros([700, 600], "complex64").T)
+    else:
+        targets.append(torch.zeros(700, 600, dtype=torch.complex64).T)
+        targets.append(torch.zeros(waves.shape, dtype=torch.complex64).conj())
+    client.save([waves] * len(targets), name)
     client.load(name, into=targets)
     for target in targets:
         assert np.array_equal(target.resolve_conj() if torch.is_tensor(target) else target, waves)

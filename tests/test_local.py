@@ -13,14 +13,13 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import paddle
 import pytest
 import safetensors.numpy
 import torch
 
 import tensorhold
 from tensorhold import DenseTensor
-from tests.checks import assert_same, flip_byte, random_array
+from tests.checks import assert_same, flip_byte, paddle, random_array
 
 STATE = {"a/w": random_array("float32", (4, 3)), "n": random_array("int8", (4, 2))}
 READERS = {
@@ -32,7 +31,9 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("file_name", READERS)
+@pytest.mark.parametrize(
+    "file_name", [pytest.param(it, marks=[pytest.mark.paddle] * (it == "m.anything")) for it in READERS]
+)
 def test_the_suffix_picks_the_format_of_a_save_and_the_content_that_of_a_load(file_name, tmp_path):
     tensorhold.save(STATE, path := tmp_path / "new" / "folder" / file_name)
     assert_same(READERS[file_name](path), STATE)
@@ -69,6 +70,10 @@ def test_options_come_before_the_suffix(tmp_path):
         tensorhold.save(STATE, buffer, format=format)
         buffer.seek(6)
         assert_same(tensorhold.load(buffer, framework="numpy"), STATE)
+
+
+@pytest.mark.paddle
+def test_paddles_tensors_make_a_bin_file_paddles(tmp_path):
     tensorhold.save(state := {"w": paddle.ones([2])}, tmp_path / "m.bin")
     assert_same(paddle.load(str(tmp_path / "m.bin")), state)
 
@@ -187,12 +192,14 @@ tensorhold.save(state, sys.argv[1])
 """
 
 
+@pytest.mark.paddle
 def test_paddle_files_need_no_paddle(tmp_path):
     paddle.save(state := {"h": paddle.ones([2], "bfloat16")}, path := str(tmp_path / "m.pdparams"))
     subprocess.run([sys.executable, "-c", WITHOUT_FRAMEWORKS, path], check=True)
     assert_same(paddle.load(path), state)
 
 
+@pytest.mark.paddle
 def test_token_ids_in_a_pickle_stay_uint16_for_numpy(tmp_path):
     paddle.save(state := {"ids": np.array([1, 50256], "uint16"), "n": 3}, str(tmp_path / "ids"))
     assert_same(tensorhold.load(tmp_path / "ids", return_numpy=True), state)
@@ -223,6 +230,7 @@ def test_a_save_that_could_not_be_loaded_is_refused(tmp_path, state, file_name):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize(("file_name", "options"), [("scheduler.bin", {}), ("best.pth", {"protocol": 2})])
 def test_paddle_reads_what_was_plainly_meant_for_it(tmp_path, file_name, options):
     tensorhold.save({"last_epoch": 3}, tmp_path / file_name, **options)

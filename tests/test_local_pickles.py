@@ -11,13 +11,12 @@ from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorhold
-from tests.checks import assert_same, random_array
+from tests.checks import assert_same, paddle, random_array
 
 RECONSTRUCT, EMPTY_ARRAY, _ = np.empty(0).__reduce__()
 
@@ -92,6 +91,7 @@ def test_other_globals_are_refused_by_name_and_nothing_runs(protocol, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.paddle
 def test_allow_pickle_is_needed_at_save_and_again_at_load():
     state = {"w": paddle.ones([2]), "args": argparse.Namespace(lr=0.1), "labels": np.array(["a", "b"])}
     buffer = io.BytesIO()
@@ -171,6 +171,7 @@ def sample(protocol):
     return buffer.getvalue()
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_a_pickle_cut_off_anywhere_is_refused(protocol):
     content = sample(protocol)
@@ -179,6 +180,7 @@ def test_a_pickle_cut_off_anywhere_is_refused(protocol):
             load(content[:length])
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_damage_gives_only_our_errors(protocol):
     content, chance, loaded = sample(protocol), np.random.default_rng(0), 0

@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-import paddle
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -11,9 +10,7 @@ from hypothesis import strategies as st
 import tensorhold
 from tensorhold import lod
 from tensorhold.model.tensors import DenseTensor, SelectedRows, Shard
-from tests.checks import CONVERTERS, assert_same, random_array
-
-core = paddle.base.core
+from tests.checks import CONVERTERS, assert_same, core, paddle, random_array
 
 
 @st.composite
@@ -31,6 +28,7 @@ def paddle_tensor(height):
     return tensor
 
 
+@pytest.mark.paddle
 @given(st.lists(st.lists(st.integers(0, 3), max_size=4), max_size=2), st.integers(0, 3))
 def test_check_agrees_with_paddle(offsets, height):
     try:
@@ -51,6 +49,7 @@ def test_check_never_raises():
     ]
 
 
+@pytest.mark.paddle
 @given(lengths())
 def test_lengths_and_offsets_agree_with_paddle(levels):
     tensor = paddle_tensor(sum(levels[-1]))
@@ -127,6 +126,7 @@ def test_selected_rows_on_the_server(client, name, round_trip, framework):
         client.load(name, into={"grad": data})
 
 
+@pytest.mark.paddle
 def test_paddles_own_holders_are_taken(round_trip):
     array = random_array("float32", (3, 2))
     dense, rows = core.DenseTensor(), core.SelectedRows([4, 1, 4], 9)

@@ -8,7 +8,6 @@ import sys
 import weakref
 
 import numpy as np
-import paddle
 import pytest
 import torch
 from torch import nn
@@ -17,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import tensorhold
 from tensorhold.frameworks.world import find_world
-from tests.checks import assert_same, flip_byte
+from tests.checks import assert_same, flip_byte, paddle
 from tests.models import (
     Loader,
     Noted,
@@ -161,6 +160,7 @@ def test_master_weights_are_not_rounded(round_trip):
     )
 
 
+@pytest.mark.paddle
 def test_extra_state_scalers_and_state_that_grows(round_trip):
     def job(scale, **loader):
         scaler = torch.amp.GradScaler("cpu", scale)

@@ -3,13 +3,12 @@
 import copy
 
 import numpy as np
-import paddle
 import pytest
 import torch
 from torch import nn
 
 import tensorhold
-from tests.checks import assert_same
+from tests.checks import assert_same, paddle
 from tests.models import Loader, Noted, torch_job, trained
 from tests.ranks import assert_all_failed, on_ranks, save
 
@@ -30,7 +29,10 @@ def test_pipeline_stages_load_on_another_number_of_ranks(client, name):
 
 @pytest.mark.parametrize(
     ("make", "ones", "mean"),
-    [(nn.BatchNorm1d, torch.ones, "running_mean"), (paddle.nn.BatchNorm1D, paddle.ones, "_mean")],
+    [
+        pytest.param(nn.BatchNorm1d, torch.ones, "running_mean", id="torch"),
+        pytest.param(paddle and paddle.nn.BatchNorm1D, paddle and paddle.ones, "_mean", id="paddle"),
+    ],
 )
 @pytest.mark.parametrize("lower", [lambda it: it, lambda it: it.state_dict()], ids=["object", "state dict"])
 def test_buffers_are_each_ranks_own_or_else_rank_0s(client, name, make, ones, mean, lower):

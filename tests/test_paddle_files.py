@@ -5,18 +5,16 @@ import pickle
 from collections import OrderedDict, namedtuple
 
 import numpy as np
-import paddle
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from paddle.base import core
 
 import tensorhold
 from tensorhold import DenseTensor, SelectedRows, api
 from tensorhold.formats.paddle_options import NAME_TABLE
 from tensorhold.formats.pickles import writer
-from tests.checks import PADDLE_DTYPES, assert_same, random_array, to_paddle
+from tests.checks import PADDLE_DTYPES, assert_same, core, paddle, random_array, to_paddle
 
 MISREAD = ("float8_e4m3fn", "float8_e5m2", "uint16", "uint32", "uint64")
 shapes = st.lists(st.integers(0, 4), max_size=4).map(tuple)
@@ -51,6 +49,7 @@ def names(value):
     return [name for item in items for name in names(item)]
 
 
+@pytest.mark.paddle
 @settings(max_examples=200)
 @given(state_dicts | state_dicts.map(OrderedDict) | trees, st.integers(2, 4), st.booleans())
 def test_pickles_in_both_directions(state, protocol, keep_name_table):
@@ -62,6 +61,7 @@ def test_pickles_in_both_directions(state, protocol, keep_name_table):
         assert not names(state) or names(found) == names(state)
 
 
+@pytest.mark.paddle
 def test_return_numpy_transposed_tensors_and_paddles_dense_tensor():
     weight = paddle.rand([3, 5])
     for state in ({"w": weight.T}, [weight.T, 1], weight.get_tensor()):
@@ -72,6 +72,7 @@ def test_return_numpy_transposed_tensors_and_paddles_dense_tensor():
             assert_same(tensorhold.load(io.BytesIO(written), return_numpy=True), expected)
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("dtype", PADDLE_DTYPES)
 def test_our_pickles_keep_every_dtype_and_the_lod(dtype):
     array = random_array(dtype, (5, 2))
@@ -82,6 +83,7 @@ def test_our_pickles_keep_every_dtype_and_the_lod(dtype):
     assert_same(tensorhold.load(io.BytesIO(saved(tensorhold.save, array)), return_numpy=True), array)
 
 
+@pytest.mark.paddle
 def test_paddle_reads_torch_tensors_and_a_dtype_that_it_lacks_is_refused():
     weights = torch.nn.Linear(2, 3).state_dict()
     assert_same(
@@ -94,6 +96,7 @@ def test_paddle_reads_torch_tensors_and_a_dtype_that_it_lacks_is_refused():
     assert_same(loaded, {"odd": paddle.ones([2]), "n": 1})
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("protocol", [2, 3])
 def test_large_arrays_go_in_pieces(protocol, monkeypatch):
     monkeypatch.setattr(writer, "PIECE_BYTES", 50)
@@ -106,6 +109,7 @@ def test_large_arrays_go_in_pieces(protocol, monkeypatch):
     assert_same(part, {"big": state["big"][1:4, 2:]})
 
 
+@pytest.mark.paddle
 def test_several_objects_in_one_buffer():
     states = [{"w": paddle.rand([2])}, paddle.rand([3]), [1, "a"]]
     for save, load in ((tensorhold.save, paddle.load), (paddle.save, tensorhold.load)):
@@ -123,6 +127,7 @@ def test_several_objects_in_one_buffer():
     assert_same([tensorhold.load(buffer), tensorhold.load(buffer)], states[1::-1])
 
 
+@pytest.mark.paddle
 @given(all_arrays, st.booleans())
 def test_the_codec_matches_paddles(array, with_lod):
     tensor = to_paddle(array)
@@ -152,6 +157,7 @@ def test_the_codec_takes_any_layout_and_refuses_a_wrong_size():
             api.load_dense_tensor_from_memory(wrong)
 
 
+@pytest.mark.paddle
 def test_end_offsets(tmp_path):
     first, second, path = paddle.rand([2, 3]), paddle.rand([4]), tmp_path / "t"
     assert api.save_dense_tensor(first, path) == 50 == core.load_dense_tensor(core.DenseTensor(), str(path))
@@ -166,6 +172,7 @@ def test_end_offsets(tmp_path):
     assert_same(tensorhold.load(path), [first, second])
 
 
+@pytest.mark.paddle
 def test_selected_rows_in_both_directions(tmp_path):
     values, path = random_array("float32", (3, 2)), str(tmp_path / "rows")
     theirs = core.SelectedRows([4, 0, 4], 10)
@@ -177,6 +184,7 @@ def test_selected_rows_in_both_directions(tmp_path):
         assert saved(tensorhold.save, rows, use_binary_format=True) == (tmp_path / "rows").read_bytes()
 
 
+@pytest.mark.paddle
 def test_the_safetensors_option_in_both_directions(tmp_path):
     state, path = {"h": paddle.ones([2], "bfloat16"), "w": paddle.rand([2, 3])}, str(tmp_path / "m.pdparams")
     for save, load in ((tensorhold.save, paddle.load), (paddle.save, tensorhold.load)):
@@ -184,7 +192,7 @@ def test_the_safetensors_option_in_both_directions(tmp_path):
         assert_same(dict(sorted(load(path, safetensors=True).items())), state)
 
 
-ONE = paddle.ones([1])
+ONE = paddle and paddle.ones([1])
 MISUSES = {
     "no path": (ValueError, lambda m: m.save(ONE, 3)),
     "no file name": (ValueError, lambda m: m.save(ONE, "folder/")),
@@ -209,6 +217,7 @@ MISUSES = {
 }
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("case", MISUSES)
 def test_misuse_raises_what_paddle_raises(case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -224,6 +233,7 @@ def test_misuse_raises_what_paddle_raises(case, tmp_path, monkeypatch):
         misuse(paddle)
 
 
+@pytest.mark.paddle
 def test_misuse_of_streams(tmp_path):
     with pytest.raises(TypeError, match="use_binary_format"):
         tensorhold.save(SelectedRows(ONE, [0], 1), io.BytesIO())
@@ -233,6 +243,7 @@ def test_misuse_of_streams(tmp_path):
         api.load_dense_tensor(tmp_path / "missing")
 
 
+@pytest.mark.paddle
 def test_paddles_options_on_names(client, name):
     state = paddle.nn.Linear(2, 2).state_dict()
     client.save(state, name, protocol=2, use_binary_format=False, safetensors=False)
@@ -267,6 +278,7 @@ class Training:
         return found
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("way", ["file", "server", "written by Paddle", "read by Paddle"])
 def test_training_resumes_to_the_same_losses(way, tmp_path, server, name, monkeypatch):
     monkeypatch.setenv("TENSORHOLD_URL", server.urls[server.transport])

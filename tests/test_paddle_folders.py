@@ -7,12 +7,10 @@ import subprocess
 import sys
 
 import numpy as np
-import paddle
 import pytest
-from paddle.distributed.flex_checkpoint.dcp.metadata import LocalTensorIndex, LocalTensorMetadata, Metadata
 
 import tensorhold
-from tests.checks import assert_same, dense_bytes, random_array
+from tests.checks import assert_same, dense_bytes, paddle, random_array
 
 EXPORT = """
 import sys, paddle
@@ -22,6 +20,7 @@ paddle.save(model.state_dict(), sys.argv[1] + ".pdparams")
 """
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("program", ["json", "pdmodel"])
 def test_an_exported_model_gets_its_names(program, tmp_path):
     prefix = str(tmp_path / "m")
@@ -47,6 +46,7 @@ def test_an_exported_model_gets_its_names(program, tmp_path):
     assert_same(tensorhold.load(f"{prefix}.pdiparams"), list(by_name.values())[::-1])
 
 
+@pytest.mark.paddle
 def test_a_folder_of_more_tensors_than_files_can_be_open(tmp_path):
     for name in ["sub/b", *(f"w{at}" for at in range(300))]:
         paddle.save(paddle.rand([2]), str(tmp_path / name), use_binary_format=True)
@@ -62,6 +62,7 @@ def test_a_folder_of_more_tensors_than_files_can_be_open(tmp_path):
         tensorhold.load(tmp_path)
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("safetensors", [False, True])
 def test_a_distributed_checkpoint(safetensors, tmp_path):
     state = {"model": {"a.b": paddle.rand([2, 3]), "h": paddle.ones([4], "bfloat16")}, "t": paddle.rand([1])}
@@ -69,6 +70,7 @@ def test_a_distributed_checkpoint(safetensors, tmp_path):
     assert_same(tensorhold.load(tmp_path), state)
 
 
+@pytest.mark.paddle
 def test_a_checkpoint_with_stale_metadata_is_refused(tmp_path):
     for length in (1, 5):
         paddle.distributed.save_state_dict({"t": paddle.rand([length])}, str(tmp_path))
@@ -78,6 +80,12 @@ def test_a_checkpoint_with_stale_metadata_is_refused(tmp_path):
 
 def write_ranks(folder, whole, shards):
     """Each shard is an offset, a shape, and a range of its flat elements or None."""
+    from paddle.distributed.flex_checkpoint.dcp.metadata import (
+        LocalTensorIndex,
+        LocalTensorMetadata,
+        Metadata,
+    )
+
     described, places = [], {}
     for rank, (offset, shape, span) in enumerate(shards):
         data = whole[tuple(slice(start, start + length) for start, length in zip(offset, shape, strict=True))]
@@ -88,8 +96,8 @@ def write_ranks(folder, whole, shards):
     (folder / "0.metadata").write_bytes(pickle.dumps(Metadata({"w": described}, places, {"w": ("w",)})))
 
 
-def test_shards_of_several_ranks_are_put_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(LocalTensorIndex, "__hash__", object.__hash__)  # a slice has no hash before 3.12
+@pytest.mark.paddle
+def test_shards_of_several_ranks_are_put_together(tmp_path):
     whole = random_array("int32", (4, 6))
     left = ((0, 0), (4, 2), None)
     shards = [left, left, ((0, 2), (4, 4), slice(0, 7)), ((0, 2), (4, 4), slice(7, 16))]
@@ -101,6 +109,7 @@ def test_shards_of_several_ranks_are_put_together(tmp_path, monkeypatch):
         tensorhold.load(tmp_path)
 
 
+@pytest.mark.paddle
 @pytest.mark.filterwarnings("ignore")
 def test_an_exported_recurrent_layer(tmp_path):
     layer = paddle.nn.LSTM(2, 2)

@@ -1,10 +1,11 @@
 """Paddle's layers, optimizers and scalers."""
 
-import paddle
 import pytest
 
 import tensorhold
-from tests.checks import assert_same
+from tests.checks import assert_same, paddle
+
+pytestmark = pytest.mark.paddle
 
 
 def test_paddles_scaler(round_trip):

@@ -4,7 +4,6 @@ import contextlib
 import math
 
 import numpy as np
-import paddle
 import pytest
 import torch
 from hypothesis import given, settings
@@ -25,7 +24,7 @@ from tensorhold.formats import text
 from tensorhold.frameworks.live import live_source
 from tensorhold.model import dtypes
 from tensorhold.model.source import Source
-from tests.checks import CONVERTERS, PADDLE_DTYPES, random_array, to_paddle
+from tests.checks import CONVERTERS, PADDLE_DTYPES, paddle, random_array, to_paddle
 
 DEFAULTS = {"precision": 8, "threshold": 1000, "edgeitems": 3, "sci_mode": False, "linewidth": 80}
 SPECIAL = [
@@ -84,6 +83,7 @@ def body(printed):
     return printed.partition("\n")[2].strip()
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("dtype", PADDLE_DTYPES)
 @settings(max_examples=60)
 @given(data=st.data(), chosen=options)
@@ -94,6 +94,7 @@ def test_the_python_form_is_paddles(dtype, data, chosen):
     assert to_string(array, **chosen) == expected
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("dtype", PADDLE_DTYPES)
 @settings(max_examples=25)
 @given(data=st.data())
@@ -102,6 +103,7 @@ def test_the_dense_form_is_paddles(dtype, data):
     assert to_dense_string(array) == str(tensor.get_tensor())
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("framework", CONVERTERS)
 def test_every_framework_and_layout_prints_alike(framework):
     array = random_array("bfloat16", (40, 50))
@@ -110,6 +112,7 @@ def test_every_framework_and_layout_prints_alike(framework):
     assert to_dense_string(transposed) == str(plain.get_tensor())
 
 
+@pytest.mark.paddle
 def test_a_lod_shows_in_the_dense_form():
     array, lod = np.arange(5.0).reshape(5, 1), [[0, 2, 3], [0, 2, 4, 5]]
     tensor = to_paddle(array)
@@ -119,12 +122,14 @@ def test_a_lod_shows_in_the_dense_form():
         assert to_string(ours) == str(tensor)
 
 
+@pytest.mark.paddle
 def test_parameters_say_so():
     parameter = paddle.create_parameter([2, 3], "float32")
     assert to_string(parameter) == str(parameter)
     assert to_string(torch.nn.Parameter(torch.from_numpy(parameter.numpy()))) == str(parameter)
 
 
+@pytest.mark.paddle
 def test_tensors_without_storage():
     with paddle.LazyGuard():
         lazy = paddle.nn.Linear(2, 3).weight
@@ -135,6 +140,7 @@ def test_tensors_without_storage():
     assert to_print_var_string(lazy, "w") == to_print_var_string(None, "w") == ""
 
 
+@pytest.mark.paddle
 def test_selected_rows_print_as_paddles_sparse_gradient():
     embedding = paddle.nn.Embedding(10, 2, sparse=True)
     embedding(paddle.to_tensor([7, 1, 7])).sum().backward()
@@ -252,6 +258,7 @@ def test_too_many_characters_are_refused():
         to_string(np.broadcast_to(1e308, (6,) * 7))
 
 
+@pytest.mark.paddle
 def test_complex_and_real_dtypes_pair_as_in_paddle():
     for real in ("float32", "float64"):
         paired = paddle.complex(paddle.ones([1], real), paddle.ones([1], real)).dtype

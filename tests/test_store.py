@@ -5,7 +5,6 @@ import sqlite3
 import time
 
 import numpy as np
-import paddle
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -25,7 +24,7 @@ from tensorhold_server.settings import Settings
 from tensorhold_server.store import Store, collection, open_store, reuse
 from tensorhold_server.store.folder import open_parts
 from tensorhold_server.store.recovery import recover
-from tests.checks import assert_same, flip_byte, noise, random_array
+from tests.checks import assert_same, flip_byte, noise, paddle, random_array
 from tests.retaining import load
 
 pytestmark = pytest.mark.one_machine
@@ -60,6 +59,7 @@ def pack_bytes(store):
     return sum(path.stat().st_size for path in files(store, "packs"))
 
 
+@pytest.mark.paddle
 def test_a_pack_is_a_combined_file_that_paddle_reads(store):
     arrays = [random_array("float32", (3, 5)), random_array("int64", (7,)), random_array("int8", ())]
     odd = random_array("int16", (1,) * 10)

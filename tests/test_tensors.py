@@ -2,13 +2,12 @@
 
 import ml_dtypes
 import numpy as np
-import paddle
 import pytest
 import torch
 
 import tensorhold
 from tensorhold import DenseTensor
-from tests.checks import CONVERTERS, PADDLE_DTYPES, assert_same, bits, random_array, to_torch
+from tests.checks import CONVERTERS, PADDLE_DTYPES, assert_same, bits, paddle, random_array, to_torch
 from tests.servers import memory_kib
 
 SHAPES = [(), (0,), (4, 0), (1,), (3, 5)]
@@ -33,6 +32,7 @@ def test_every_bit_pattern(round_trip, framework, dtype):
     assert (bits(plain), bits(transposed)) == (patterns.tobytes(), patterns.T.tobytes())
 
 
+@pytest.mark.paddle
 def test_uint16_is_not_bfloat16(client, name, round_trip):
     state = [
         convert(random_array(dtype, (3,)))
@@ -46,6 +46,7 @@ def test_uint16_is_not_bfloat16(client, name, round_trip):
     assert [tensor.dtype for tensor in client.info(name).tensors] == ["uint16", "bfloat16"] * 3
 
 
+@pytest.mark.paddle
 def test_dtypes_and_ranks_that_paddle_lacks(round_trip):
     raw = to_torch(random_array("uint8", (8,)))
     kinds = [torch.float8_e4m3fnuz, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
@@ -111,6 +112,7 @@ def test_torch_layouts(round_trip, rows):
     assert_same(round_trip(state), state)
 
 
+@pytest.mark.paddle
 def test_paddle_layouts(round_trip):
     base = paddle.arange(24, dtype="float32").reshape([2, 3, 4])
     state = [base[1], base.transpose([2, 0, 1]), base[:, ::-1, 1::2], base[:, 1]]
@@ -118,14 +120,20 @@ def test_paddle_layouts(round_trip):
     assert_same(round_trip(state), state)
 
 
-def test_gradient_flags_and_names_come_back(round_trip):
+def test_torchs_gradient_flags_come_back(round_trip):
     frozen = torch.nn.Parameter(torch.ones(2), requires_grad=False)
-    leaf, layer = torch.ones(2, requires_grad=True), paddle.nn.Linear(2, 2)
-    loaded = round_trip([leaf, leaf * 2, torch.nn.Parameter(torch.ones(2)), frozen, layer.weight])
-    assert [tensor.requires_grad for tensor in loaded[:4]] == [True, True, True, False]
-    assert [type(tensor) for tensor in loaded[:4]] == [torch.Tensor] * 2 + [torch.nn.Parameter] * 2
+    leaf = torch.ones(2, requires_grad=True)
+    loaded = round_trip([leaf, leaf * 2, torch.nn.Parameter(torch.ones(2)), frozen])
+    assert [tensor.requires_grad for tensor in loaded] == [True, True, True, False]
+    assert [type(tensor) for tensor in loaded] == [torch.Tensor] * 2 + [torch.nn.Parameter] * 2
     assert loaded[1].tolist() == [2, 2]
-    assert (loaded[4].stop_gradient, loaded[4].name) == (False, layer.weight.name)
+
+
+@pytest.mark.paddle
+def test_paddles_gradient_flags_and_names_come_back(round_trip):
+    weight = paddle.nn.Linear(2, 2).weight
+    (loaded,) = round_trip([weight])
+    assert (loaded.stop_gradient, loaded.name) == (False, weight.name)
 
 
 @pytest.mark.parametrize("framework", CONVERTERS)
@@ -169,6 +177,7 @@ def test_a_lod_is_never_dropped(round_trip, framework):
     assert_same(round_trip(state), state)
 
 
+@pytest.mark.paddle
 def test_a_paddle_tensors_own_lod(round_trip):
     tensor = paddle.ones([3, 1])
     tensor.get_tensor().set_lod([[0, 1, 3]])

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import paddle
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tensorhold
-from tests.checks import assert_same, random_array
+from tests.checks import assert_same, paddle, random_array
 
 
 def test_keys_that_look_alike(client, name, round_trip):
@@ -39,7 +38,8 @@ def test_keys_that_look_alike(client, name, round_trip):
         {None: 1, True: 2, 2.5: 3, b"k": 4, (1, "a"): 5, 2**80: 6, np.int64(7): 7, np.str_("s"): 8},
         *(np.float32(1.5), np.float64("nan"), np.bool_(True), np.uint64(2**64 - 1), np.complex64(1j)),
         *(ml_dtypes.bfloat16(1.5), np.dtype(">f4"), np.dtype("int8"), ["int", 3], ("object", "pickle", b"")),
-        *(torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1"), paddle.float16),
+        *(torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1")),
+        pytest.param(paddle and paddle.float16, id="paddle.float16"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -64,26 +64,26 @@ def test_random_states_carry_on(round_trip):
     generator = np.random.default_rng(1)
 
     def draw():
-        return [
-            random.gauss(),
-            np.random.randn(),
-            generator.random(),
-            torch.rand(1).item(),
-            paddle.rand([1]).item(),
-        ]
+        return [random.gauss(), np.random.randn(), generator.random(), torch.rand(1).item()]
 
     draw()
     states = [random.getstate(), np.random.get_state(), generator.bit_generator.state]
-    python, legacy, modern, of_torch, of_paddle = round_trip(
-        [*states, torch.get_rng_state(), paddle.get_rng_state()]
-    )
+    python, legacy, modern, of_torch = round_trip([*states, torch.get_rng_state()])
     expected = draw()
     random.setstate(python)
     np.random.set_state(legacy)
     generator.bit_generator.state = modern
     torch.set_rng_state(of_torch)
-    paddle.set_rng_state(of_paddle)
     assert draw() == expected
+
+
+@pytest.mark.paddle
+def test_paddles_random_state_carries_on(round_trip):
+    paddle.rand([1])
+    state = round_trip(paddle.get_rng_state())
+    expected = paddle.rand([1]).item()
+    paddle.set_rng_state(state)
+    assert paddle.rand([1]).item() == expected
 
 
 def test_training_with_adam_and_a_scheduler_resumes_exactly(round_trip):

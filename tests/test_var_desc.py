@@ -4,34 +4,39 @@ import copy
 import os
 import pickle
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from paddle.base.proto import framework_pb2
 
 import tensorhold
 from tensorhold import InvalidDataError, UnsupportedError, VarDesc, VarType, load_var_descs
 from tensorhold.formats import protos
-from tests.checks import PADDLE_DTYPES
-from tests.servers import require
+from tests.checks import PADDLE_DTYPES, core, paddle
+from tests.servers import oldest_python
 
-core = paddle.base.core
-TheirType = core.VarDesc.VarType
-KINDS = [kind for name, kind in TheirType.__members__.items() if VarType[name].dtype is None]
-SHAPED_KINDS = [TheirType.DENSE_TENSOR, TheirType.DENSE_TENSOR_ARRAY, TheirType.SELECTED_ROWS]
+if paddle:
+    from paddle.base.proto import framework_pb2
+
+SHAPED_KINDS = ["DENSE_TENSOR", "DENSE_TENSOR_ARRAY", "SELECTED_ROWS"]
+UNBOUND = ["LOD_RANK_TABLE", "TUPLE", "SIZE_T", "FEED_LIST", "PSTRING", "SPARSE_CSR"]  # in Paddle's Python
+KINDS = [kind.name for kind in VarType if kind.dtype is None and kind.name not in UNBOUND]
+DTYPES = [kind.name for kind in VarType if kind.dtype]
+
+
+def their_type(name):
+    return getattr(core.VarDesc.VarType, name)
+
 
 shapes = st.lists(st.integers(-1, 2**63 - 1), max_size=4)
-dtypes = st.sampled_from([kind for kind in TheirType.__members__.values() if kind not in KINDS])
+dtypes = st.sampled_from(DTYPES).map(their_type)
 levels = st.integers(-(2**31), 2**31 - 1)
 ARGUMENTS = {
-    "set_type": st.sampled_from([*KINDS, *SHAPED_KINDS, TheirType.READER]),
+    "set_type": st.sampled_from([*KINDS, *SHAPED_KINDS, "READER"]).map(their_type),
     "set_name": st.text(max_size=3),
     "set_shape": shapes,
     "set_dtype": dtypes,
@@ -61,20 +66,21 @@ def program_of_two_blocks():
     program = core.ProgramDesc()
     weight = program.block(0).var(b"weight")
     weight.set_shape([-1, 3])
-    weight.set_dtype(TheirType.BF16)
+    weight.set_dtype(their_type("BF16"))
     weight.set_legacy_lod_level(2)
     weight.set_persistable(True)
     program.block(0).append_op().set_type("relu")
-    program.append_block(program.block(0)).var(b"inner").set_type(TheirType.RAW)
+    program.append_block(program.block(0)).var(b"inner").set_type(their_type("RAW"))
     return program.serialize_to_string()
 
 
-@pytest.mark.parametrize("kind", [*SHAPED_KINDS, TheirType.READER], ids=lambda kind: kind.name)
+@pytest.mark.paddle
+@pytest.mark.parametrize("kind", [*SHAPED_KINDS, "READER"])
 @given(st.lists(calls, max_size=8))
 def test_any_calls_give_paddles_answers_and_bytes(kind, calls):
     program = core.ProgramDesc()
     theirs, ours = program.block(0).var(b"v"), VarDesc("v")
-    for setter, value in [("set_type", kind), *calls]:
+    for setter, value in [("set_type", their_type(kind)), *calls]:
         assert outcome(ours, setter, value) == outcome(theirs, setter, value)
     assert ours.serialize_to_string() == theirs.serialize_to_string()
     parsed = VarDesc.parse_from_string(theirs.serialize_to_string())
@@ -83,12 +89,13 @@ def test_any_calls_give_paddles_answers_and_bytes(kind, calls):
         assert outcome(parsed, getter) == outcome(theirs, getter), getter
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+@pytest.mark.paddle
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_refuses_what_paddle_refuses(kind):
     program = core.ProgramDesc()
     theirs = program.block(0).var(b"v")
-    theirs.set_type(kind)
-    ours = VarDesc("v", kind)
+    theirs.set_type(their_type(kind))
+    ours = VarDesc("v", their_type(kind))
     for call in [("set_shape", [2]), ("set_lod_level", 1), ("set_lod_levels", [1]), *zip(GETTERS)]:
         assert outcome(ours, *call) == outcome(theirs, *call), call
     assert ours.serialize_to_string() == theirs.serialize_to_string()
@@ -100,12 +107,15 @@ def test_a_refusal_names_the_variable():
     assert isinstance(refusal.value, tensorhold.Error)
 
 
+@pytest.mark.paddle
 def test_the_numbers_are_paddles():
     declared = protos.POOL.FindEnumTypeByName("tensorhold.paddle.Type").values
     assert dict(VarType.__members__) == dict(framework_pb2.VarType.Type.items())
     assert dict(VarType.__members__) == {value.name: value.number for value in declared}
+    assert set(core.VarDesc.VarType.__members__) == {*KINDS, *DTYPES}
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("dtype", PADDLE_DTYPES)
 def test_every_framework_can_spell_a_dtype(dtype):
     spellings = (dtype, getattr(paddle, dtype), getattr(torch, dtype))
@@ -132,6 +142,7 @@ def test_a_bad_value_changes_nothing(kind, setter, value):
     assert variable == VarDesc("v", kind)
 
 
+@pytest.mark.paddle
 def test_unknown_fields_survive_a_change_and_a_copy():
     theirs = framework_pb2.VarDesc(name="v", type={"type": VarType.TUPLE, "tuple": {"element_type": [5]}})
     theirs.attrs.add(name="note", type=framework_pb2.STRING, s="kept")
@@ -150,6 +161,7 @@ def test_an_unknown_dtype_is_not_taken_for_bool():
         newer.dtype()
 
 
+@pytest.mark.paddle
 def test_a_program_gives_the_variables_of_all_blocks(tmp_path):
     (path := tmp_path / "model.pdmodel").write_bytes(program_of_two_blocks())
     weight, inner = load_var_descs(path)
@@ -161,6 +173,7 @@ def test_a_program_gives_the_variables_of_all_blocks(tmp_path):
         load_var_descs(tmp_path / "absent")
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize(
     "damage",
     [
@@ -178,6 +191,7 @@ def test_a_damaged_program_is_refused(damage):
         load_var_descs(damage(program_of_two_blocks()))
 
 
+@pytest.mark.paddle
 def test_stored_tensors_are_described(client, name):
     state = {
         "words": tensorhold.DenseTensor(np.zeros((5, 1), np.int64), [[0, 2], [0, 2, 5]]),
@@ -205,12 +219,11 @@ print(sys.modules["google.protobuf"].__version__, weight.serialize_to_string().h
 """
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("backend", ["upb", "python"])
 def test_the_oldest_protobuf_works_and_is_imported_late(backend):
-    folder = Path(sys.prefix, "oldest-protobuf")
-    require(folder.is_dir(), "the oldest protobuf is not installed; `make test` installs it")
-    environment = {**os.environ, "PYTHONPATH": str(folder), "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": backend}
-    command = [sys.executable, "-c", _BESIDE_OLDEST]
+    environment = {**os.environ, "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": backend}
+    command = [oldest_python(), "-c", _BESIDE_OLDEST]
     output = subprocess.check_output(command, input=program_of_two_blocks(), env=environment)
     version, written = output.decode().split()
     project = tomllib.loads(Path(__file__).parent.with_name("pyproject.toml").read_text())["project"]

@@ -1,5 +1,12 @@
-"""Local files against Paddle itself: the dense-tensor codec, and loading a .pdparams."""
+"""Local files against Paddle itself: the dense-tensor codec, and loading a .pdparams.
 
+Both sides are timed in one process, on `$PADDLE_PYTHON` if this Python has no Paddle.
+"""
+
+import json
+import os
+import subprocess
+import sys
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +25,7 @@ from tensorhold.api import load_dense_tensor_from_memory, save_dense_tensor_to_m
 TITLE = "Local files"
 PADDLE = "Paddle"
 SMALL, LARGE = 4 << 10, 1 << 30
+FIGURES = "figures.json"
 SMALL_CALLS = 20_000
 STATE_DICTS = {"128 tensors of 4 MiB": (128, 4 << 20), "10,000 tensors of 4 KiB": (10_000, SMALL)}
 
@@ -88,13 +96,22 @@ def pdparams(folder: Path, rounds: int) -> Medians:
     return interleave(turns, rounds)
 
 
+def measure(folder: str, rounds: str) -> None:
+    figures = [codec(SMALL, int(rounds)), codec(LARGE, int(rounds)), pdparams(Path(folder), int(rounds))]
+    Path(folder, FIGURES).write_text(json.dumps(figures))
+
+
 def run(bench: Bench) -> report.Outcome:
-    if Tensorhold not in bench.kinds or not needs.package("paddle").met:
-        return report.skipped(TITLE, "this case needs Tensorhold, and `pip install paddlepaddle`.")
+    python = sys.executable if needs.package("paddle").met else os.environ.get("PADDLE_PYTHON", "")
+    if Tensorhold not in bench.kinds or not os.path.exists(python):
+        return report.skipped(TITLE, "this case needs Tensorhold, and Paddle, which needs Python 3.13.")
+    script = f"import sys, {__name__} as case; case.measure(*sys.argv[1:])"
+    subprocess.run([python, "-c", script, bench.folder, str(bench.rounds)], check=True)
+    small, large, loads = json.loads((bench.folder / FIGURES).read_text())
     results = [
-        ("Dense codec, 4 KiB", codec(SMALL, bench.rounds), microseconds, 1),
-        ("Dense codec, 1 GiB", codec(LARGE, bench.rounds), report.rate(LARGE), 2),
-        ("Loading a .pdparams", pdparams(bench.folder, bench.rounds), report.milliseconds, 1),
+        ("Dense codec, 4 KiB", small, microseconds, 1),
+        ("Dense codec, 1 GiB", large, report.rate(LARGE), 2),
+        ("Loading a .pdparams", loads, report.milliseconds, 1),
     ]
     tables = [report.figure_table(title, medians, unit) for title, medians, unit, _ in results]
     targets = [
