@@ -44,14 +44,12 @@ def varied_state():
         "big": noise(40),
         "odd": random_array("bfloat16", (3, 7)),
         "strided": torch.arange(600_000.0).reshape(1000, 600).T,
-        "named": to_paddle(random_array("float32", (2, 3))),
         "lod": tensorhold.DenseTensor(np.ones((5, 2)), [[0, 2, 5]]),
         "empty": np.zeros((0, 3)),
         "plain": {"seen": [1, 2], "raw": bytearray(b"abc"), "tags": {"a"}},
     }
 
 
-@pytest.mark.paddle
 def test_later_changes_do_not_reach_the_version(proxy, gate, client, name):
     state, metrics, array = varied_state(), {"loss": 2.0}, random_array("int32", (3000, 3001))
     shards = Shards([shard(array, at, 2, axis=1) for at in range(2)])
@@ -59,7 +57,6 @@ def test_later_changes_do_not_reach_the_version(proxy, gate, client, name):
     future = proxy.client.async_save(saved, name, step=3, metrics=metrics)
     for tensor in (state["big"], state["odd"], state["strided"], state["lod"].data, shards.parts[1].data):
         tensor[...] = 0
-    state["named"].zero_()
     state["lod"].lod[0][1] = 1
     state["plain"]["seen"].append(3)
     state["plain"]["raw"][0] = 0
@@ -71,8 +68,19 @@ def test_later_changes_do_not_reach_the_version(proxy, gate, client, name):
     assert (future.result().step, future.result().metrics) == (3, {"loss": 2.0})
     loaded = client.load(name)
     assert loaded.pop("tie") is loaded["big"]
-    assert loaded["named"].name == state["named"].name
     assert_same(loaded, varied_state() | {"shards": array})
+
+
+@pytest.mark.paddle
+def test_later_changes_to_paddles_tensors_do_not_reach_the_version(proxy, gate, client, name):
+    tensor = to_paddle(array := random_array("float32", (2, 3)))
+    future = proxy.client.async_save({"named": tensor, "big": noise(40)}, name)
+    tensor.zero_()
+    assert not future.done()
+    gate.set()
+    future.result()
+    assert_same(loaded := client.load(name)["named"], to_paddle(array))
+    assert loaded.name == tensor.name
 
 
 def test_a_snapshot_keeps_the_keys_of_buffers():

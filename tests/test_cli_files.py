@@ -33,21 +33,26 @@ FILES = {
         lambda path: {key: it.numpy() for key, it in torch.load(path).items()},
     ),
 }
+OTHERS = [suffix for suffix in FILES if suffix != ".pdparams"]
 
 
-@pytest.mark.paddle
-@pytest.mark.parametrize("origin", FILES)
-def test_every_format_becomes_every_other(cli, name, origin):
+@pytest.mark.parametrize(
+    ("origin", "suffixes"),
+    [pytest.param(it, OTHERS, id=it) for it in OTHERS]
+    + [pytest.param(it, [".pdparams"], id=f"paddle from {it}") for it in OTHERS]
+    + [pytest.param(".pdparams", FILES, id="paddle to all")],
+)
+def test_every_format_becomes_every_other(cli, name, origin, suffixes):
     FILES[origin][0](dict(FLAT), f"in{origin}")
     assert cli("push", f"in{origin}", name)[1:] == (
         f"Stored {name} version 1: 2 tensors, 88 B\n".encode(),
         "",
     )
-    for suffix, (_, load) in FILES.items():
+    for suffix in suffixes:
         cli("pull", f"th://{name}", f"pulled{suffix}")
         cli("convert", f"in{origin}", f"converted{suffix}")
         for path in (f"pulled{suffix}", f"converted{suffix}"):
-            assert_same(dict(sorted(load(path).items())), FLAT)
+            assert_same(dict(sorted(FILES[suffix][1](path).items())), FLAT)
 
 
 def test_one_tensor_in_each_of_its_formats(cli, client, name):

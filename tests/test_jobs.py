@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.checks import assert_same
 from tests.paddle_rendezvous import rendezvous

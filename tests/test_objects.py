@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import tensorhold
 from tensorhold.frameworks.world import find_world
-from tests.checks import assert_same, flip_byte, paddle
+from tests.checks import assert_same, flip_byte
 from tests.models import (
     Loader,
     Noted,
@@ -160,11 +160,10 @@ def test_master_weights_are_not_rounded(round_trip):
     )
 
 
-@pytest.mark.paddle
 def test_extra_state_scalers_and_state_that_grows(round_trip):
     def job(scale, **loader):
         scaler = torch.amp.GradScaler("cpu", scale)
-        return [nn.Sequential(Noted(1, 1)), scaler, paddle.optimizer.lr.StepDecay(scale, 2), Loader(**loader)]
+        return [nn.Sequential(Noted(1, 1)), scaler, Loader(**loader)]
 
     saved = job(8.0, order=np.arange(5), workers={0: [torch.ones(2), "x"]}, epoch=2)
     loaded = job(2.0, order=np.arange(0), workers=None)

@@ -14,6 +14,12 @@ def test_paddles_scaler(round_trip):
     assert_same(loaded.state_dict(), saved.state_dict())
 
 
+def test_paddles_scheduler(round_trip):
+    saved, loaded = (paddle.optimizer.lr.StepDecay(rate, 2) for rate in (8.0, 2.0))
+    round_trip([saved], into=[loaded])
+    assert_same(loaded.state_dict(), saved.state_dict())
+
+
 def paddle_job(order, kind="AdamW", dtype="float32", scheduled=True, **options):
     model = paddle.nn.LayerDict({name: paddle.nn.Linear(3, 3) for name in order})
     model["c"].weight = model["a"].weight
