@@ -193,6 +193,7 @@ ENDINGS = {
     "exit handler": "atexit.register(print, 'handled'); atexit.register(client.async_save, state, name)",
     "unclosed file": "log = open(os.dup(1), 'w'); log.write('handled\\n'); client.async_save(state, name)",
     "fork": CHILD.format("fork"),
+    "forkserver": CHILD.format("forkserver"),
     "spawn": CHILD.format("spawn"),
 }
 

@@ -79,7 +79,8 @@ def test_100_continue_comes_before_the_body_is_awaited(server, name):
 def test_a_wrong_token_is_refused_before_the_body_is_read(server, path, authorization):
     with connected(server) as (connection, answers):
         head = (
-            f"POST {path} HTTP/1.1\r\n{authorization}Content-Length: {2**30}\r\nExpect: 100-continue\r\n\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: x\r\n{authorization}"
+            f"Content-Length: {2**30}\r\nExpect: 100-continue\r\n\r\n"
         )
         connection.sendall(head.encode())
         status, headers, body = read_response(answers)

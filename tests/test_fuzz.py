@@ -15,6 +15,7 @@ from tensorhold_server.rest import bodies
 from tests.fuzzing import seeds
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="atheris has no wheels for this Python")
 def test_only_our_errors_escape_the_parsers(tmp_path):
     command = [sys.executable, "-m", "tests.fuzzing", "--runs=400", "--seed=1", f"--findings={tmp_path}"]
     environment = {**os.environ, "PYTHONHASHSEED": "0"}

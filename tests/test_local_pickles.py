@@ -19,6 +19,7 @@ import tensorhold
 from tests.checks import assert_same, paddle, random_array
 
 RECONSTRUCT, EMPTY_ARRAY, _ = np.empty(0).__reduce__()
+FROM_BUFFER = np.empty(1).__reduce_ex__(5)[0]
 
 
 class Call:
@@ -73,6 +74,14 @@ def test_many_arrays_and_long_values_cross_the_windows(protocol, tmp_path):
     loaded = tensorhold.load(tmp_path / "f", return_numpy=True)
     assert_same(loaded, tree)
     assert loaded["again"] is loaded["k7"]
+
+
+@pytest.mark.parametrize("length", [4, 40_000])
+@pytest.mark.parametrize("dtype", ["<i4", ">i4"])
+def test_protocol_5_has_forms_of_its_own(dtype, length):
+    array = random_array("int32", (2, 3, length)).astype(dtype)
+    tree = {"permuted": array.transpose(1, 2, 0), "mutable": bytearray(length)}
+    assert_same(load(pickle.dumps(tree, 5)), tree)
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
@@ -137,6 +146,10 @@ HARMFUL = {
         "8 bytes",
     ),
     "negative shape": (pickle.dumps(forged_array((-1, -1), np.dtype("u1"), b"x")), "no count"),
+    "repeated axis": (
+        pickle.dumps(Call(FROM_BUFFER, (bytes(2), np.dtype("u1"), (1, 2), "K", (1, 1)))),
+        "no permutation",
+    ),
     "never filled": (pickle.dumps(Call(RECONSTRUCT, (np.ndarray, (1 << 40,), b"b"))), "never filled"),
     "shared bytes": (pickle.dumps([forged_array((100_000,), np.dtype("u1"), SHARED) for _ in "ab"]), "share"),
     "huge bytes": (b"\x80\x04\x8e" + struct.pack("<Q", 1 << 62) + b".", "cut off"),

@@ -34,11 +34,12 @@ def test_keys_that_look_alike(client, name, round_trip):
         *(None, True, 0, -1, 2**63, -(2**63), 2**100, -(2**100), 1 - 2j, -0.0, float("inf"), float("nan")),
         struct.unpack("d", b"\x01\x02\x03\x04\x05\x06\xf9\xff")[0],
         *("", "né\0\U0001f600", b"", b"\0\xff", bytearray(b"ab"), range(1, 9, 2), Path("/a/b")),
-        *((1, [2, (3,)]), {1, "a", (2, 3)}, frozenset({b"x"}), Counter({30: 1, 80: 2}), deque([1, 2], 5)),
+        *((1, [2, (3,)]), frozenset({b"x"}), Counter({30: 1, 80: 2}), deque([1, 2], 5)),
         {None: 1, True: 2, 2.5: 3, b"k": 4, (1, "a"): 5, 2**80: 6, np.int64(7): 7, np.str_("s"): 8},
         *(np.float32(1.5), np.float64("nan"), np.bool_(True), np.uint64(2**64 - 1), np.complex64(1j)),
         *(ml_dtypes.bfloat16(1.5), np.dtype(">f4"), np.dtype("int8"), ["int", 3], ("object", "pickle", b"")),
         *(torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1")),
+        pytest.param({1, "a", (2, 3)}, id="set"),  # its order differs between processes
         pytest.param(paddle and paddle.float16, id="paddle.float16"),
     ],
     ids=lambda value: ascii(value)[:40],

@@ -42,7 +42,7 @@ def plan_reads(manifest: Manifest, wants: Iterable[Want]) -> list[ReadPlan]:
             others[want.tensor].append(want)
     wanted = np.array([*whole, *others], np.int64)
     plans = []
-    for pack in manifest.packs_with(wanted.min(), wanted.max()) if len(wanted) else ():
+    for pack in manifest.packs_with(int(wanted.min()), int(wanted.max())) if len(wanted) else ():
         plan, partial = ReadPlan(pack), manifest.partial_boxes(pack)
         chosen = np.flatnonzero(np.isin(pack.tensors, wanted))
         columns = (

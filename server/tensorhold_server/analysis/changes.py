@@ -82,4 +82,5 @@ def add_changes(totals: Array, before: Side, after: Side, starts: Integers, coun
 @np.errstate(all="ignore")
 def relative_changes(totals: Array) -> Array:
     """The norm of each change over that of the old tensor. A change from all zeros is infinite."""
-    return np.where(totals["gap_size"] > 0, totals["gap_size"] / totals["old_size"], 0.0)
+    changes: Array = np.where(totals["gap_size"] > 0, totals["gap_size"] / totals["old_size"], 0.0)
+    return changes

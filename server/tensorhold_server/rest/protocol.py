@@ -44,7 +44,7 @@ class LendingProtocol(HttpToolsProtocol):
         self._head_arrived()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes) -> None:  # type: ignore[override]
         if self.secure and not (data := self.secure.decrypted(data)):
             return
         if self.cycle is None or self.cycle.response_complete:

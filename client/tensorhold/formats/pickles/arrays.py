@@ -31,10 +31,10 @@ _PLAIN_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|U\d{1,6}")
 class Span:
     """Bytes that are still in the file."""
 
-    __slots__ = ("buffer", "size")
+    __slots__ = ("buffer", "is_mutable", "size")
 
-    def __init__(self, buffer: Readable, size: int) -> None:
-        self.buffer, self.size = buffer, size
+    def __init__(self, buffer: Readable, size: int, is_mutable: bool) -> None:
+        self.buffer, self.size, self.is_mutable = buffer, size, is_mutable
 
     def __len__(self) -> int:
         return self.size
@@ -117,15 +117,27 @@ class Array:
         return array
 
 
-def _strided(buffer: Readable, shape: Shape, dtype: np.dtype[Any], order: Any) -> Readable:
-    return StridedBuffer(np.ndarray(shape, dtype, _whole(buffer, prod(shape) * dtype.itemsize), order=order))
+def _strided(
+    buffer: Readable, shape: Shape, dtype: np.dtype[Any], order: Any, axes: Shape | None = None
+) -> Readable:
+    array: NDArray[Any] = np.ndarray(shape, dtype, _whole(buffer, prod(shape) * dtype.itemsize), order=order)
+    return StridedBuffer(array if axes is None else array.transpose(axes))
 
 
-def from_buffer(data: object, dtype: object, shape: object, order: object) -> Array:
-    if order not in ("C", "F"):
-        raise ValueError("an array is neither row-major nor column-major")
+def from_buffer(data: object, dtype: object, shape: object, order: object, axes: Any = None) -> Array:
+    """Protocol 5's form. Order "K" is that of a row-major array whose axes are then permuted."""
+    if order not in ("C", "F", "K") or (order == "K") == (axes is None):
+        raise ValueError("an array is neither row-major, column-major nor permuted")
     array = Array()
     array.build((1, shape, dtype, order == "F", data))
+    if order == "K":
+        stored, kind = array.shape, array.element.dtype
+        if any(type(axis) is not int for axis in axes) or sorted(axes) != list(range(len(stored))):
+            raise ValueError("an array's axes are no permutation")
+        array.shape = tuple(stored[axis] for axis in axes)
+        if size := prod(stored) * kind.itemsize:
+            permuted = functools.partial(_strided, _readable(data), stored, kind, "C", tuple(axes))
+            array.buffer = DeferredBuffer(permuted, size)
     return array
 
 

@@ -202,7 +202,7 @@ class _Machine:
             raise _cut_off()
         if size > _INLINE_BYTES and convert in (None, bytearray):
             self._window_bytes = _LEAST_WINDOW_BYTES  # what follows is likely to be skipped as well
-            return Span(self._input.elements(TensorSpec("uint8", (size,))), size)
+            return Span(self._input.elements(TensorSpec("uint8", (size,))), size, convert is bytearray)
         payload = bytes(self._input.take(size, "a pickle"))
         return convert(payload) if convert else payload
 

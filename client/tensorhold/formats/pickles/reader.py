@@ -121,7 +121,7 @@ def _without_pairs(node: Node, names: dict[int, str]) -> Node:
 
 def _stand_in(value: object) -> Node:
     if type(value) is Span:
-        return bytes_of(value)
+        return ["bytearray", bytes_of(value)] if value.is_mutable else bytes_of(value)
     if type(value) is Dtype and value.element.name in dtypes.WIDTHS:
         return [OBJECT, "numpy.dtype", (value.element.name, value.element.dtype.byteorder)]
     if type(value) is Record:
