@@ -9,6 +9,7 @@ import pytest
 
 import tensorhold
 from tensorhold.model import dtypes
+from tensorhold.model.access import digest_of, new_secret
 from tensorhold.model.errors import UnhealthyError
 from tensorhold.model.meetings import World
 from tensorhold.model.service import Search
@@ -16,6 +17,7 @@ from tensorhold.model.versions import Ref
 from tensorhold.transfer import packs
 from tensorhold.transfer.reading import read_version
 from tensorhold_server.analysis.nans import NO_NAN, has_nan, kind_of
+from tensorhold_server.handling.guard import Guard
 from tensorhold_server.store import examination, scanning, searching
 from tests.retaining import BAD, GOOD, flip_last_byte, listed, pack_of, save, scan, still_store
 from tests.servers import eventually
@@ -240,3 +242,14 @@ def test_a_cursor_cannot_skip_what_a_search_has_to_read(store):
             store.search(Ref("run"), cursor)
     scan(store)
     assert store.search(Ref("run"), Search(bad.id, 1)).found.step == 1
+
+
+def test_a_reader_cannot_have_a_version_with_nan_recorded_as_healthy(store, monkeypatch):
+    monkeypatch.setattr(packs, "PACK_BYTES", 2**20)
+    bad = save(store, 1, [np.full(2**17, np.nan), np.ones(2**17), np.ones(2**17)])
+    secret, ask = new_secret("read", "run", None, "")
+    store.create_token(ask)
+    Guard(store, store.grant_of(digest_of(secret))).search(Ref("run"), Search(bad.id, 1))
+    assert listed(store, "health") == ["unscanned"]
+    scan(store)
+    assert listed(store, "health") == ["nan"]

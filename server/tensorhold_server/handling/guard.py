@@ -9,6 +9,8 @@ from tensorhold.model import keys
 from tensorhold.model.access import RIGHTS, Rights, covers
 from tensorhold.model.errors import ForbiddenError, NoVersionError
 from tensorhold.model.places import Sharing
+from tensorhold.model.service import Search
+from tensorhold.model.versions import Ref
 from tensorhold.model.watching import Watch
 from tensorhold_server.catalog.grants import ROOT, Grant
 from tensorhold_server.handling.needs import needs_of
@@ -42,6 +44,11 @@ class Guard:
         """A handle to a GPU's memory is writable."""
         sharing: Sharing | None = self._call("share", name, lease, on_gpu and self._has("write"))
         return sharing
+
+    def search(self, ref: Ref, search: Search) -> Search:
+        """The caller keeps the cursor, and a verdict decides what rules delete."""
+        found: Search = self._call("search", ref, search, self._has("write"))
+        return found
 
     def _has(self, rights: Rights) -> bool:
         return RIGHTS.index(self._grant.rights) >= RIGHTS.index(rights)

@@ -60,6 +60,8 @@ class Examination:
         self.packs: list[PackUse] = []
         self.verdict: Health | None = None
         self.packs_measured = 0
+        self.may_acquit = True
+        """Whether a verdict of health is kept. It is not if packs were passed over on a reader's word."""
         try:
             self._manifest = parts.manifest(record)
             self.packs = self._manifest.packs
@@ -131,6 +133,8 @@ class Examination:
 
     def _conclude(self, results: Sequence[_Result], verdict: Health | None, faulty: list[int]) -> None:
         record, self.verdict = self._record, verdict
+        if verdict == Health.HEALTHY and not self.may_acquit:
+            verdict = None
         is_news = verdict not in (None, record.health)
         if not (is_news or any(result.findings or result.damaged or result.meter for result in results)):
             return

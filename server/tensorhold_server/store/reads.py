@@ -83,8 +83,8 @@ class Reads(Part):
     def share(self, name: str, lease: str, on_gpu: bool) -> Sharing | None:
         return self.parts.lender.grant(name, lease, on_gpu)
 
-    def search(self, ref: Ref, search: Search) -> Search:
-        return search_on(self.parts, ref, search)
+    def search(self, ref: Ref, search: Search, is_trusted: bool = True) -> Search:
+        return search_on(self.parts, ref, search, is_trusted)
 
     @contextlib.contextmanager
     def read(self, version_id: str, pack_id: str, ranges: Ranges) -> Iterator[BlobRanges]:

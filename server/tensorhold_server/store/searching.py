@@ -21,7 +21,7 @@ _PACKS_AT_ONCE = 4
 _SKIPPED_TOLD = 100
 
 
-def search_on(parts: Parts, ref: Ref, search: Search) -> Search:
+def search_on(parts: Parts, ref: Ref, search: Search, is_trusted: bool) -> Search:
     parts.require_agreement()
     for number in search.rejected:
         whole_number("a rejected version", number, 1)
@@ -40,6 +40,7 @@ def search_on(parts: Parts, ref: Ref, search: Search) -> Search:
             raise InvalidDataError(
                 f"a search cannot go on at pack {position:,} of {len(examination.packs):,}"
             )
+        examination.may_acquit = is_trusted or not position
         while examination.verdict is None:
             examination.read(position, _PACKS_AT_ONCE)
             position += _PACKS_AT_ONCE
