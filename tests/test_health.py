@@ -244,8 +244,7 @@ def test_a_cursor_cannot_skip_what_a_search_has_to_read(store):
     assert store.search(Ref("run"), Search(bad.id, 1)).found.step == 1
 
 
-def test_a_reader_cannot_have_a_version_with_nan_recorded_as_healthy(store, monkeypatch):
-    monkeypatch.setattr(packs, "PACK_BYTES", 2**20)
+def test_a_reader_cannot_have_a_version_with_nan_recorded_as_healthy(store, small_packs):
     bad = save(store, 1, [np.full(2**17, np.nan), np.ones(2**17), np.ones(2**17)])
     secret, ask = new_secret("read", "run", None, "")
     store.create_token(ask)
