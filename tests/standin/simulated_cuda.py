@@ -93,7 +93,7 @@ def free_bytes():
 
 def malloc(size):
     _require(size <= free_bytes(), OUT_OF_MEMORY)
-    file = os.memfd_create("standin")
+    file = ctypes.CDLL(None).memfd_create(b"standin", 1)  # many builds of Python lack it; 1 is CLOEXEC
     os.ftruncate(file, size)
     memory = np.frombuffer(mmap.mmap(file, size), np.uint8)
     memory[:] = 0xDD  # what an earlier user left
