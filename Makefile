@@ -34,7 +34,8 @@ test: $(VENV)/.needs-test $(PADDLE)/.ready $(OLDEST)/.ready $(CHECKERS)
 # FUZZ_SECONDS is for each parser. An input that fails is kept in build/fuzz.
 fuzz: FUZZ_SECONDS ?= 20
 fuzz: $(VENV)/.needs-test
-	$(BIN)/python -m tests.fuzzing --seconds $(FUZZ_SECONDS)
+	@if $(BIN)/python -c 'import atheris' 2>/dev/null; then $(BIN)/python -m tests.fuzzing --seconds $(FUZZ_SECONDS); \
+		else echo "The parsers were not fuzzed: atheris needs Python 3.14 or older."; fi
 	$(BIN)/python -m pytest --long --capture=no --timeout=1800 $(patsubst %,tests/test_%.py,openapi limits crowd links)
 
 # It needs chromium on the PATH.
