@@ -107,13 +107,20 @@ def test_npz_files_of_numpy(tmp_path):
         tensorhold.load(path)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_torch_files_go_through_its_restricted_loader(zipped, tmp_path):
+def test_torchs_format_from_before_1_6_needs_allow_pickle(tmp_path):
     state, path = {"model": torch.nn.Linear(2, 2).bfloat16().state_dict(), "epoch": 3}, tmp_path / "m.pt"
-    torch.save(state, path, _use_new_zipfile_serialization=zipped)
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    with pytest.raises(tensorhold.UnsupportedError, match=r"before 1\.6.*allow_pickle"):
+        tensorhold.load(path)
+    assert_same(tensorhold.load(path, allow_pickle=True), state)
+
+
+def test_torch_files_go_through_its_restricted_loader(tmp_path):
+    state, path = {"model": torch.nn.Linear(2, 2).bfloat16().state_dict(), "epoch": 3}, tmp_path / "m.pt"
+    torch.save(state, path)
     assert_same(tensorhold.load(path), state)
     state["args"] = argparse.Namespace(lr=1)
-    torch.save(state, path, _use_new_zipfile_serialization=zipped)
+    torch.save(state, path)
     with pytest.raises(tensorhold.UnsupportedError, match=r"argparse\.Namespace"):
         tensorhold.load(path)
     assert_same(tensorhold.load(path, allow_pickle=True), state)

@@ -6,6 +6,7 @@ a state-dict hook made. It also leaves `DataParallel`'s prefix in the keys and e
 `_metadata`, moves the keys that it renames to the end, and gives no names for parameters.
 """
 
+import contextlib
 import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -111,7 +112,9 @@ class TorchOptimizer(Optimizer):
         ]
         numbered = {self._numbers[at]: state for at, state in states.items() if state}
         shared = rest.pop(_SHARED, {})
-        self.value.load_state_dict({STATE: numbered | shared, OPTIONS: groups, **rest})
+        # Newer releases warn of the cast unless it is asked for.
+        with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False):
+            self.value.load_state_dict({STATE: numbered | shared, OPTIONS: groups, **rest})
         # torch casts all state to the parameter's dtype, which would round master weights.
         for parameter in (parameter for group in self.groups for parameter in group.parameters):
             loaded = self.value.state.get(parameter, {})

@@ -11,6 +11,7 @@ from tensorhold import frameworks
 from tensorhold.formats.fitting import fitted
 from tensorhold.formats.inputs import Input
 from tensorhold.formats.pickles.allowed import refusal
+from tensorhold.formats.pickles.arrays import WAY_OUT
 from tensorhold.frameworks.live import live_source
 from tensorhold.model.errors import InvalidDataError, UnsupportedError, some
 from tensorhold.model.source import Source
@@ -50,6 +51,10 @@ def read(file: IO[bytes], path: str | None, allow_pickle: bool) -> Source:
     except Exception as error:  # torch's loader fails in many ways
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise refusal(named[1]) from None
+        if not allow_pickle and "not in the zipfile format" in str(error):
+            raise UnsupportedError(
+                f"this torch's weights_only loader reads no file in the format from before 1.6; {WAY_OUT}"
+            ) from None
         raise InvalidDataError(f"torch cannot read it: {error}") from error
     try:
         return live_source(state, allow_pickle=allow_pickle, objects=False)
