@@ -1,19 +1,9 @@
 # The targets are `cpu`, which is the default, and `cuda`. Build from the root of the checkout.
-ARG BASE=debian:bookworm-20261027-slim
+ARG BASE=python:3.15.1-slim-trixie
 
-FROM $BASE AS python
-RUN apt-get update \
- && apt-get install --yes --no-install-recommends ca-certificates python3 tini \
- && rm -rf /var/lib/apt/lists/*
-
-# pip has an environment of its own, and stays out of the images.
-FROM python AS builder
-RUN apt-get update \
- && apt-get install --yes --no-install-recommends python3-venv \
- && python3 -m venv /opt/pip \
- && python3 -m venv --without-pip /opt/tensorhold
-ENV PATH=/opt/pip/bin:$PATH \
-    PIP_CONSTRAINT="/source/requirements/constraints.txt /source/requirements/image.txt" \
+FROM $BASE AS builder
+RUN python3 -m venv --without-pip /opt/tensorhold
+ENV PIP_CONSTRAINT="/source/requirements/constraints.txt /source/requirements/image.txt" \
     PIP_NO_CACHE_DIR=1 \
     PIP_ONLY_BINARY=:all: \
     PIP_PYTHON=/opt/tensorhold/bin/python
@@ -38,7 +28,14 @@ FROM builder AS product
 COPY . .
 RUN pip install --no-deps --prefix /product .
 
-FROM python AS runtime
+FROM $BASE AS runtime
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends tini \
+ && rm -rf /var/lib/apt/lists/*
+# The base has pip twice, since ensurepip holds a copy. It has no bytecode, and a read-only root can cache none,
+# so every start and every health check would compile the standard library again.
+RUN rm -r /usr/local/bin/pip* /usr/local/lib/python3.*/site-packages/pip* /usr/local/lib/python3.*/ensurepip \
+ && python3 -m compileall -q /usr/local/lib/python3.*/
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home --shell /usr/sbin/nologin tensorhold \
  && install --directory --owner 10001 --group 10001 --mode 700 /data
 COPY --chmod=644 docker/healthcheck.py /opt/healthcheck.py

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 import tensorhold
 from tests.checks import assert_same, noise
 from tests.composing import GPU, ROOT, SINGLE
-from tests.containers import using
+from tests.containers import images, using
 from tests.servers import eventually
 
 LIST_PACKAGES = (
@@ -62,6 +62,40 @@ def test_a_confined_server_serves_and_keeps_its_data_and_token(up):
             assert_same(client.load("both"), state)
         assert server.stop() == 0
         assert "Every version is intact" in server.execute("tensorhold", "fsck").stdout
+
+
+@pytest.mark.parametrize("files", [SINGLE, GPU], ids=["cpu", "cuda"])
+def test_the_image_has_its_python_with_bytecode_and_without_pip(up, files):
+    with up(files) as project:
+        server = project["tensorhold"]
+        assert server.execute("python", "--version").stdout.split() == ["Python", images.PYTHON]
+        found = server.execute("find", "/usr", "/opt", "-regex", r".*/pip[0-9.]*\(-.*\)?")
+        assert (found.returncode, found.stdout) == (0, "")
+        imports = server.execute("python", "-v", "-c", "import tensorhold_server.serving")
+        assert imports.returncode == 0
+        sources = re.findall(r"# code object from '?([^'\n]+)", imports.stderr)
+        assert {Path(it).suffix for it in sources} == {".pyc"}
+
+
+def test_the_page_and_the_api_docs_are_served_with_their_files(up):
+    web = ROOT / "server/tensorhold_server/web"
+    types = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+    with up(SINGLE) as project, using.link(ready(project)[0]) as link:
+
+        def get(path, content_type):
+            link.request("GET", path)
+            answer = link.getresponse()
+            assert (answer.status, answer.headers.get_content_type()) == (200, content_type), path
+            return answer.read()
+
+        assets = {f"assets/{path.relative_to(web)}" for path in web.rglob("*") if path.suffix in types}
+        for path, file in [("/", "index.html"), ("/docs", "docs.html")]:
+            page = get(path, "text/html")
+            assert page == (web / file).read_bytes()
+            assets.update(re.findall(r'"(assets/[^"]+)"', page.decode()))
+        assert "assets/vendor/swagger-ui-bundle.js" in assets
+        for asset in assets:
+            assert get(f"/{asset}", types[Path(asset).suffix])
 
 
 def test_sigterm_lets_an_upload_end(up):

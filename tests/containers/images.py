@@ -1,7 +1,8 @@
-"""Builds the real Dockerfile with no engine and no registry of images: on a Debian from debootstrap."""
+"""Builds the real Dockerfile with no engine and no registry of images: on a stand-in for its base."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -21,6 +22,10 @@ BUILDAH = [
     f"--runroot={FOLDER / 'run'}",
 ]
 _AUTHORITIES = "usr/local/share/ca-certificates"
+_DOCKERFILE = ROOT / "docker/Dockerfile"
+PYTHON, _DEBIAN = re.findall(r"ARG BASE=python:(\d+\.\d+\.\d+)-slim-(\w+)", _DOCKERFILE.read_text())[0]
+# Named by its versions, so that a new base in the Dockerfile gets a new stand-in.
+_BASE = f"localhost/base:{PYTHON}-{_DEBIAN}"
 
 
 def buildah(*arguments):
@@ -32,32 +37,54 @@ def configuration(image):
     return json.loads(buildah("inspect", "--type=image", image))["Docker"]["config"]
 
 
+def _add_python(root, scratch):
+    """As in the official image, it is in /usr/local, with pip and without bytecode."""
+    command = ["micromamba", "create", "--quiet", "--yes", "--always-copy", "--no-pyc", "--prefix", scratch]
+    command += ["--relocate-prefix=/usr/local", "--channel=conda-forge", f"python={PYTHON}", "pip"]
+    subprocess.run(command, check=True)
+    # conda's second name for the library, such as python3.1, would match the Dockerfile's patterns too.
+    for path in scratch.glob("lib/python3.*"):
+        if path.is_symlink():
+            path.unlink()
+    for folder in ("bin", "lib"):
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(
+            scratch / folder, root / "usr/local" / folder, symlinks=True, ignore=ignore, dirs_exist_ok=True
+        )
+    # Otherwise Debian's programs would load conda's libraries.
+    (root / "etc/ld.so.conf.d/libc.conf").unlink()
+
+
 def _make_base():
     with tempfile.TemporaryDirectory(dir=FOLDER) as temporary:
         root = Path(temporary, "root")
-        subprocess.run(["debootstrap", "--variant=minbase", "bookworm", root], check=True)
+        packages = "--include=ca-certificates,netbase,tzdata"
+        subprocess.run(["debootstrap", "--variant=minbase", packages, _DEBIAN, root], check=True)
         # The build trusts the authorities that this host does.
         if Path("/", _AUTHORITIES).is_dir():
             shutil.copytree(Path("/", _AUTHORITIES), root / _AUTHORITIES, dirs_exist_ok=True)
-            (root / "etc/pip.conf").write_text("[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n")
+            subprocess.run(["chroot", root, "update-ca-certificates"], check=True)
+        (root / "etc/pip.conf").write_text("[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n")
+        _add_python(root, Path(temporary, "python"))
         shutil.rmtree(root / "var/cache/apt")
         container = buildah("from", "scratch")
         buildah("copy", container, root, "/")
-        buildah("commit", "--rm", container, "localhost/base")
+        buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin", container)
+        buildah("commit", "--rm", container, _BASE)
 
 
 def _build(tag, file, *options):
     command = [*BUILDAH, "bud", "--isolation=chroot", "--format=docker", "--layers", f"--file={file}"]
-    command += ["--build-arg=BASE=localhost/base", f"--tag=localhost/{tag}", *options, ROOT]
+    command += [f"--build-arg=BASE={_BASE}", f"--tag=localhost/{tag}", *options, ROOT]
     subprocess.run(command, check=True)
 
 
 def main():
     FOLDER.mkdir(parents=True, exist_ok=True)
-    if "localhost/base" not in buildah("images"):
+    if _BASE not in buildah("images", "--format={{.Name}}:{{.Tag}}").split():
         _make_base()
     for target in ("cpu", "cuda"):
-        _build(target, ROOT / "docker/Dockerfile", f"--target={target}")
+        _build(target, _DOCKERFILE, f"--target={target}")
     _build("stand-in", Path(__file__).with_name("stand-in.Dockerfile"), f"--build-arg=PROGRAMS={PROGRAMS}")
 
 
