@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 import safetensors.numpy
 import torch
 
 import tensorhold
-from tests.checks import assert_same, dense_bytes, flip_byte, noise, random_array
+from tests.checks import assert_same, dense_bytes, flip_byte, noise, paddle, random_array
 from tests.servers import COMMAND, eventually, memory_kib
 from tests.terminals import on_terminal
 
@@ -25,26 +24,35 @@ ONE = np.arange(6, dtype="float32").reshape(2, 3)
 FILES = {
     ".safetensors": (safetensors.numpy.save_file, safetensors.numpy.load_file),
     ".npz": (lambda state, path: np.savez(path, **state), lambda path: dict(np.load(path))),
-    ".pdparams": (paddle.save, lambda path: paddle.load(path, return_numpy=True)),
+    ".pdparams": (
+        lambda state, path: paddle.save(state, path),
+        lambda path: paddle.load(path, return_numpy=True),
+    ),
     ".pt": (
         lambda state, path: torch.save({key: torch.tensor(it) for key, it in state.items()}, path),
         lambda path: {key: it.numpy() for key, it in torch.load(path).items()},
     ),
 }
+OTHERS = [suffix for suffix in FILES if suffix != ".pdparams"]
 
 
-@pytest.mark.parametrize("origin", FILES)
-def test_every_format_becomes_every_other(cli, name, origin):
+@pytest.mark.parametrize(
+    ("origin", "suffixes"),
+    [pytest.param(it, OTHERS, id=it) for it in OTHERS]
+    + [pytest.param(it, [".pdparams"], id=f"paddle from {it}") for it in OTHERS]
+    + [pytest.param(".pdparams", FILES, id="paddle to all")],
+)
+def test_every_format_becomes_every_other(cli, name, origin, suffixes):
     FILES[origin][0](dict(FLAT), f"in{origin}")
     assert cli("push", f"in{origin}", name)[1:] == (
         f"Stored {name} version 1: 2 tensors, 88 B\n".encode(),
         "",
     )
-    for suffix, (_, load) in FILES.items():
+    for suffix in suffixes:
         cli("pull", f"th://{name}", f"pulled{suffix}")
         cli("convert", f"in{origin}", f"converted{suffix}")
         for path in (f"pulled{suffix}", f"converted{suffix}"):
-            assert_same(dict(sorted(load(path).items())), FLAT)
+            assert_same(dict(sorted(FILES[suffix][1](path).items())), FLAT)
 
 
 def test_one_tensor_in_each_of_its_formats(cli, client, name):

@@ -8,7 +8,6 @@ import sys
 import weakref
 
 import numpy as np
-import paddle
 import pytest
 import torch
 from torch import nn
@@ -164,7 +163,7 @@ def test_master_weights_are_not_rounded(round_trip):
 def test_extra_state_scalers_and_state_that_grows(round_trip):
     def job(scale, **loader):
         scaler = torch.amp.GradScaler("cpu", scale)
-        return [nn.Sequential(Noted(1, 1)), scaler, paddle.optimizer.lr.StepDecay(scale, 2), Loader(**loader)]
+        return [nn.Sequential(Noted(1, 1)), scaler, Loader(**loader)]
 
     saved = job(8.0, order=np.arange(5), workers={0: [torch.ones(2), "x"]}, epoch=2)
     loaded = job(2.0, order=np.arange(0), workers=None)

@@ -1,15 +1,22 @@
 """Paddle's layers, optimizers and scalers."""
 
-import paddle
 import pytest
 
 import tensorhold
-from tests.checks import assert_same
+from tests.checks import assert_same, paddle
+
+pytestmark = pytest.mark.paddle
 
 
 def test_paddles_scaler(round_trip):
     saved, loaded = (paddle.amp.GradScaler(init_loss_scaling=scale) for scale in (8.0, 2.0))
     round_trip({"scaler": saved}, into={"scaler": loaded})
+    assert_same(loaded.state_dict(), saved.state_dict())
+
+
+def test_paddles_scheduler(round_trip):
+    saved, loaded = (paddle.optimizer.lr.StepDecay(rate, 2) for rate in (8.0, 2.0))
+    round_trip([saved], into=[loaded])
     assert_same(loaded.state_dict(), saved.state_dict())
 
 
