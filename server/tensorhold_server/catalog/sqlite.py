@@ -22,7 +22,9 @@ _READERS = 8
 
 def _engine(path: Path, *pragmas: str) -> Engine:
     def connect() -> sqlite3.Connection:
-        connection = sqlite3.connect(path, WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            path, timeout=WAIT_SECONDS, isolation_level=None, check_same_thread=False
+        )
         try:
             for pragma in pragmas:
                 connection.execute(f"PRAGMA {pragma}").fetchall()  # a failure may come after the first row
