@@ -57,8 +57,10 @@ def test_saves_survive_a_power_cut(up, tmp_path):
 
 
 def test_a_volume_that_cannot_be_synchronous_needs_consent(up, tmp_path):
-    with mounted(tmp_path / "volumes", "-t", "tmpfs", "tmpfs"):
-        with pytest.raises(AssertionError, match=r"ext4 or XFS.*TENSORHOLD_ALLOW_UNSYNCED=1"), up(CLUSTER):
-            pass
-        with up(CLUSTER, allow_unsynced=1) as project:
-            assert "a power cut could lose saves" in project["synchronous"].log
+    in_memory = tmp_path / "volumes", "-t", "tmpfs", "tmpfs"
+    refused = pytest.raises(AssertionError, match=r"ext4 or XFS.*TENSORHOLD_ALLOW_UNSYNCED=1")
+    with mounted(*in_memory), refused, up(CLUSTER):
+        pass
+    # New volumes, because the runner may have killed PostgreSQL while it made its database.
+    with mounted(*in_memory), up(CLUSTER, allow_unsynced=1) as project:
+        assert "a power cut could lose saves" in project["synchronous"].log
