@@ -27,7 +27,7 @@ def ready(project):
 
 def assert_is_pinned(server, *files):
     def pins(text):
-        return {(canonicalize_name(name), number) for name, number in re.findall(r"(\S+)==(\S+)", text)}
+        return {(canonicalize_name(name), number) for name, number in re.findall(r"(\S+)==([^\s;]+)", text)}
 
     installed = pins(server.execute("python", "-c", LIST_PACKAGES).stdout)
     pinned = pins("".join((ROOT / "requirements" / file).read_text() for file in files))
