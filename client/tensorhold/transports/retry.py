@@ -50,6 +50,7 @@ class RetryingService(RemoteService):
         try:
             return action()
         except _PASSING as failure:
+            pause(0)  # a job that is called off has its connection broken, and must not make another
             deadline = time.monotonic() + self._patience(failure)
             _log.info("trying again: %s", failure)
         return tenacity.Retrying(
